@@ -1,0 +1,1 @@
+"""Checkpoint to bundle. Runs on build machines."""

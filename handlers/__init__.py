@@ -1,0 +1,1 @@
+"""One request service, its adapters for each server, and packaging."""

@@ -1,0 +1,1 @@
+"""Bundle to images. Never imports the compiler, Triton or AITemplate."""
