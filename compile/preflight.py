@@ -1,0 +1,231 @@
+"""What a build needs of the machine, checked before any long work."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+from ait_diffusion.compile.diagnostics import INSTALL_COMPILER, INSTALL_PYTHON_HEADERS, INSTALL_TOOLKIT
+from ait_diffusion.runtime.errors import BuildError, RequestError
+
+_OR_CPU = "or build with --device cpu"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+def run_checks(
+    device: str, *, memory_bytes: int = 0, device_bytes: int = 0, disk: Mapping[Path, int] = {}
+) -> list[Check]:
+    """Check the tools for `device` and the given needs. No CUDA context is created."""
+    if not (parsed := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):
+        raise RequestError(f"there is no device {device!r}", fix="choose cpu, cuda or cuda:N")
+    checks = [_compiler(), _python_headers()]
+    if device != "cpu":
+        checks += _cuda(int(parsed[1] or 0), device_bytes)
+    fix = "close other programs, or raise the container's memory limit"
+    return [*checks, _room("memory", available_memory(), memory_bytes, fix), *_disks(disk)]
+
+
+def require(checks: Iterable[Check]) -> None:
+    """Raise one error that lists every failed check."""
+    if failed := [check for check in checks if not check.ok]:
+        next_line = "\n" + " " * len("cause: ")
+        raise BuildError(
+            "this machine is not ready to build",
+            cause=next_line.join(f"{check.name}: {check.detail}" for check in failed),
+            fix=next_line.join(dict.fromkeys(check.fix for check in failed)),
+        )
+
+
+def has_gpu() -> bool:
+    """Whether the driver shows this process a GPU, whatever build of torch is installed."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return bool(_visible_gpus())
+        finally:
+            pynvml.nvmlShutdown()
+    return False
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process can still take, under the limits of its cgroup and those above it."""
+    free = [psutil.virtual_memory().available]
+    mount, membership = root / "sys/fs/cgroup", root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            top, limit, usage, prefix = mount, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            top, limit, usage, prefix = (
+                mount / "memory",
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                "total_",
+            )
+        else:
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = top / level.relative_to("/")
+            with suppress(OSError, ValueError):  # the level is hidden from a container, or its limit is "max"
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                # Usage counts the page cache, which the kernel gives back.
+                cache = re.findall(
+                    rf"(?m)^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text()
+                )
+                free.append(max(0, room + sum(map(int, cache))))
+    return min(free)
+
+
+def _cxx(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run the compiler that AOTInductor will run. Failing to start it reads as a failed run."""
+    command = [os.environ.get("CXX", "g++"), *arguments]
+    try:
+        return subprocess.run(command, input="", capture_output=True, text=True, errors="replace", timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 127, "", getattr(error, "strerror", str(error)))
+
+
+def _compiler() -> Check:
+    result = _cxx("--version")
+    if result.returncode:
+        reason = result.stderr.strip().partition("\n")[0] or f"exit status {result.returncode}"
+        return Check("C++ compiler", False, f"cannot run {result.args[0]!r}: {reason}", INSTALL_COMPILER)
+    return Check("C++ compiler", True, result.stdout.partition("\n")[0])
+
+
+def _python_headers() -> Check:
+    folders = [sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")]
+    for folder in folders:
+        if Path(folder, "Python.h").exists():
+            return Check("Python headers", True, folder)
+    return Check("Python headers", False, f"there is no Python.h in {folders[0]}", INSTALL_PYTHON_HEADERS)
+
+
+def _cuda(index: int, needed: int) -> Iterator[Check]:
+    import torch
+
+    if torch.version.cuda:
+        yield Check("torch", True, f"{torch.__version__}, for CUDA {torch.version.cuda}")
+        yield _toolkit()
+    else:
+        fix = f"install a CUDA build of torch, {_OR_CPU}"
+        yield Check("torch", False, f"{torch.__version__} was built without CUDA", fix)
+    if importlib.util.find_spec("triton"):
+        versions = [found.version for found in importlib.metadata.distributions(name="triton")]
+        yield Check("Triton", True, versions[0] if versions else "installed")
+    else:
+        yield Check("Triton", False, "not installed", "pip install triton")
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        fix = f"install the NVIDIA driver (in a container, pass --gpus all), {_OR_CPU}"
+        yield Check("driver", False, f"no NVIDIA driver answers: {error}", fix)
+        return
+    try:
+        yield _driver(torch.version.cuda)
+        yield from _gpu(index, needed)
+    except pynvml.NVMLError as error:
+        yield Check("GPU", False, f"cuda:{index} does not answer: {error}", "see what nvidia-smi reports")
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _toolkit() -> Check:
+    from torch.utils import cpp_extension
+
+    if not (home := cpp_extension.CUDA_HOME):
+        detail = "CUDA_HOME is not set, nvcc is not on the PATH, and there is no /usr/local/cuda"
+        return Check("CUDA toolkit", False, detail, INSTALL_TOOLKIT)
+    folders = [f"-I{folder}" for folder in cpp_extension.include_paths("cuda")]
+    result = _cxx("-M", "-xc++", *folders, "-include", "cuda.h", "-include", "cuda_runtime_api.h", "-")
+    if missing := re.search(r"fatal error: (.*)", result.stderr):
+        return Check("CUDA toolkit", False, f"{home} lacks a header: {missing[1]}", INSTALL_TOOLKIT)
+    return Check("CUDA toolkit", True, home)
+
+
+def _driver(torch_cuda: str | None) -> Check:
+    major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2() // 10, 100)
+    detail = f"{pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{minor}"
+    # A driver runs every minor version of its major one.
+    if torch_cuda and major < int(torch_cuda.partition(".")[0]):
+        fix = f"update the driver, or install a build of torch for CUDA {major}"
+        return Check("driver", False, f"{detail}, but torch needs CUDA {torch_cuda}", fix)
+    return Check("driver", True, detail)
+
+
+def _gpu(index: int, needed: int) -> Iterator[Check]:
+    visible = _visible_gpus()
+    if index >= len(visible):
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        note = "" if setting is None else f" with CUDA_VISIBLE_DEVICES={setting!r}"
+        fix = f"choose a GPU that nvidia-smi lists, {_OR_CPU}"
+        yield Check("GPU", False, f"there is no cuda:{index}: {len(visible)} visible{note}", fix)
+        return
+    yield Check("GPU", True, f"cuda:{index} is {pynvml.nvmlDeviceGetName(visible[index])}")
+    try:
+        free = pynvml.nvmlDeviceGetMemoryInfo(visible[index]).free
+    except pynvml.NVMLError as error:  # as with unified memory, or a partitioned GPU
+        yield Check("GPU memory", True, f"not reported by the driver: {error}")
+    else:
+        yield _room(
+            "GPU memory", free, needed, "stop other work on this GPU, or choose another with --device"
+        )
+
+
+def _visible_gpus() -> list[Any]:
+    """NVML ignores CUDA_VISIBLE_DEVICES, a list of indices and UUIDs that ends at its first bad entry."""
+    gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    visible = []
+    for entry in map(str.strip, setting.split(",")):
+        if entry.startswith("MIG-"):
+            found = [pynvml.nvmlDeviceGetHandleByUUID(entry)]
+        elif entry.startswith("GPU-"):
+            found = [gpu for gpu in gpus if pynvml.nvmlDeviceGetUUID(gpu).startswith(entry)]
+        else:
+            found = gpus[int(entry) :][:1] if entry.isdecimal() else []
+        if len(found) != 1:
+            break
+        visible += found
+    return visible
+
+
+def _disks(needs: Mapping[Path, int]) -> Iterator[Check]:
+    """Folders on one file system draw on the same free space. They need not exist yet."""
+    systems: dict[int, tuple[Path, int]] = {}
+    for path, size in needs.items():
+        path = path.resolve()
+        folder = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+            fix = "choose another folder with --out or AIT_DIFFUSION_HOME"
+            yield Check("disk", False, f"cannot write {path}: {folder} is not a writable folder", fix)
+            continue
+        first, total = systems.get(folder.stat().st_dev, (folder, 0))
+        systems[folder.stat().st_dev] = first, total + size
+    for folder, size in systems.values():
+        fix = "free some space, or choose another disk with --out and AIT_DIFFUSION_HOME"
+        yield _room("disk", shutil.disk_usage(folder).free, size, fix, f" at {folder}")
+
+
+def _room(name: str, free: int, needed: int, fix: str, where: str = "") -> Check:
+    detail = f"{free / 1e9:.1f} GB free{where}" + (f", {needed / 1e9:.1f} GB needed" if needed else "")
+    return Check(name, free >= needed, detail, "" if free >= needed else fix)
