@@ -35,7 +35,7 @@ _TOOL_ERRORS = [
     )
 ]
 _TRACEBACK = "Traceback (most recent call last):"
-_EXCEPTION = re.compile(r"(?:\w+\.)*(?P<text>\w*(?:Error|Exception|Compiler|Resources)\b(?:: .*)?)")
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<text>\w+(?:: .*|:)?)")
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,8 @@ def _tool_error(lines: list[str]) -> tuple[str, str] | None:
 
 def _python_error(lines: list[str]) -> str:
     """The exception that ended the build, with the first lines of its message."""
-    start = max((number for number, line in enumerate(lines) if line == _TRACEBACK), default=0)
+    starts = [number for number, line in enumerate(lines) if line.endswith(_TRACEBACK)]
+    start = max(starts, default=len(lines))
     for number, line in enumerate(lines[start:], start):
         if found := _EXCEPTION.fullmatch(line):
             rest = [line for line in lines[number + 1 :] if line and "TORCHDYNAMO_VERBOSE" not in line]
