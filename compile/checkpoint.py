@@ -101,12 +101,18 @@ class Checkpoint:
     def pipeline(self, dtype: torch.dtype = torch.float32, **overrides: Any) -> Any:
         """The stock diffusers pipeline, with `overrides` in place of its parts."""
         kind = self._import("diffusers", self.pipeline_class)
-        if "safety_checker" in inspect.signature(kind).parameters and not self.has("safety_checker"):
-            overrides = dict.fromkeys(_SAFETY) | {"requires_safety_checker": False} | overrides
         # Loaded one by one, since a folder may hold some parts in fp16 only.
-        networks = {p: self.load(p, dtype) for p in NETWORKS if self.has(p) and p not in overrides}
+        parts = {p: self.load(p, dtype) for p in NETWORKS if self.has(p) and p not in overrides} | overrides
+        checker = parts.pop("safety_checker", None)
+        if "safety_checker" in inspect.signature(kind).parameters:
+            parts |= dict(safety_checker=None, requires_safety_checker=False)
+            if not self.has("feature_extractor"):
+                parts.setdefault("feature_extractor", None)
         with self._reading("pipeline"):
-            return kind.from_pretrained(self.folder, local_files_only=True, **networks, **overrides)
+            pipe = kind.from_pretrained(self.folder, local_files_only=True, **parts)
+        if checker is not None:  # given to from_pretrained, it would be printed whole in a warning
+            pipe.register_modules(safety_checker=checker)
+        return pipe
 
     def _folder(self, part: str) -> Path:
         if not self.has(part):

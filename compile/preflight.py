@@ -33,7 +33,7 @@ class Check:
 def run_checks(
     device: str, *, memory_bytes: int = 0, device_bytes: int = 0, disk: Mapping[Path, int] = {}
 ) -> list[Check]:
-    """Check the tools for `device` and the given needs. No CUDA context is created."""
+    """Check the tools for `device` and the given needs. Creates no CUDA context; see `select_toolkit`."""
     if not (parsed := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):
         raise RequestError(f"there is no device {device!r}", fix="choose cpu, cuda or cuda:N")
     checks = [_compiler(), _python_headers()]
@@ -94,9 +94,32 @@ def available_memory(root: Path = Path("/")) -> int:
     return min(free)
 
 
+def select_toolkit() -> str | None:
+    """The CUDA toolkit that AOTInductor will use, in this process and its children.
+
+    Without CUDA_HOME torch guesses from nvcc's path, which is wrong when nvcc is a link or a wrapper.
+    That guess is corrected here.
+    """
+    from torch.utils import cpp_extension
+
+    guess = cpp_extension.CUDA_HOME
+    if guess and not (os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")):
+        nvcc = os.path.realpath(shutil.which("nvcc") or f"{guess}/bin/nvcc")
+        reported = re.findall(r"(?m)^#\$ TOP=(.*)", _run(nvcc, "--dryrun", "-E", "any.cu").stderr)
+        for home in map(os.path.normpath, (guess, *reported)):
+            if Path(home, "include/cuda.h").exists():
+                os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = home
+                break
+    return cpp_extension.CUDA_HOME
+
+
 def _cxx(*arguments: str) -> subprocess.CompletedProcess[str]:
-    """Run the compiler that AOTInductor will run. Failing to start it reads as a failed run."""
-    command = [os.environ.get("CXX", "g++"), *arguments]
+    """Run the compiler that AOTInductor will run."""
+    return _run(os.environ.get("CXX", "g++"), *arguments)
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    """Failing to start reads as a failed run."""
     try:
         return subprocess.run(command, input="", capture_output=True, text=True, errors="replace", timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -151,7 +174,7 @@ def _cuda(index: int, needed: int) -> Iterator[Check]:
 def _toolkit() -> Check:
     from torch.utils import cpp_extension
 
-    if not (home := cpp_extension.CUDA_HOME):
+    if not (home := select_toolkit()):
         detail = "CUDA_HOME is not set, nvcc is not on the PATH, and there is no /usr/local/cuda"
         return Check("CUDA toolkit", False, detail, INSTALL_TOOLKIT)
     folders = [f"-I{folder}" for folder in cpp_extension.include_paths("cuda")]

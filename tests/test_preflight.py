@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from click.testing import CliRunner
 from torch.utils import cpp_extension
 
 from ait_diffusion.cli import doctor
-from ait_diffusion.compile.preflight import available_memory, has_gpu, require, run_checks
+from ait_diffusion.compile.preflight import available_memory, has_gpu, require, run_checks, select_toolkit
 from ait_diffusion.runtime.errors import BuildError, RequestError
 
 GB = 10**9
@@ -29,6 +30,7 @@ def toolkit(tmp_path, monkeypatch):
     (include / "cuda.h").touch()
     (include / "cuda_runtime_api.h").touch()
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(include.parent))
+    monkeypatch.setenv("CUDA_HOME", str(include.parent))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     nvml = dict(
@@ -128,6 +130,19 @@ def test_a_partial_toolkit_and_an_old_driver_are_named(toolkit, monkeypatch):
     failed = failures("cuda")
     assert "crt/absent.h" in failed["CUDA toolkit"]
     assert "up to 12.4, but torch needs CUDA 13.0" in failed["driver"]
+
+
+def test_the_toolkit_behind_a_wrapper_of_nvcc_is_found(toolkit, tmp_path, monkeypatch):
+    (nvcc := tmp_path / "bin/nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\necho '#$ TOP={toolkit}/..' >&2\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("PATH", str(nvcc.parent), prepend=":")
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))  # torch's guess
+    assert select_toolkit() == str(tmp_path), "the user's own setting is never overruled"
+    monkeypatch.delenv("CUDA_HOME")
+    monkeypatch.delenv("CUDA_PATH", raising=False)
+    assert not failures("cuda")
+    assert os.environ["CUDA_HOME"] == cpp_extension.CUDA_HOME == str(toolkit.parent)
 
 
 def test_no_cuda_in_torch_and_no_driver(monkeypatch):
