@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from ait_diffusion.runtime.pipeline import Pipeline, run_pipeline
 
 __all__ = ["Pipeline", "run_pipeline"]
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,59 @@
+"""`ait-diffusion compile`, also installed as `compile.py`."""
+
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ait_diffusion.runtime.options import MAX_IMAGES
+
+
+def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", text)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise click.BadParameter(f"{text!r} is not a size like 512, or a rising range like 256:1024")
+    return int(match[1]), int(match[2] or match[1])
+
+
+@click.command("compile")
+@click.option("--model", required=True, help="sd-v1-5, demo, a hub id or a diffusers folder.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="The bundle's folder.  [default: under its home]"
+)
+@click.option(
+    "--backend", type=click.Choice(["auto", "aitemplate", "inductor"]), default="auto", show_default=True
+)
+@click.option("--device", help="cpu, cuda or cuda:N.  [default: the first GPU, if there is one]")
+@click.option("--width", callback=_span, help="512 or 256:1024.  [default: half to twice the native size]")
+@click.option("--height", callback=_span, help="As --width.")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, MAX_IMAGES),
+    default=4,
+    show_default=True,
+    help="Most images per step.",
+)
+@click.option("--revision", help="A branch, tag or commit of a hub model.")
+@click.option("--token", help="A Hugging Face token.  [default: $HF_TOKEN, or the saved login]")
+@click.option(
+    "--safety-checker/--no-safety-checker", default=True, help="Keep the checkpoint's safety checker."
+)
+@click.option("--library-kernels", is_flag=True, help="Leave out our Triton kernels, and their tuning.")
+@click.option("--jobs", type=click.IntRange(min=1), help="Compilers to run at once.  [default: one per core]")
+def command(**options: Any) -> None:
+    """Build a bundle of CLIP, UNet and VAE modules from a checkpoint."""
+    from ait_diffusion.compile.build import build
+    from ait_diffusion.compile.progress import Progress
+    from ait_diffusion.compile.settings import Settings
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Clean up, as for Ctrl-C.
+    with Progress() as progress:
+        bundle = build(Settings(**options), progress)
+        progress.say(f"try: ait-diffusion generate 'a lighthouse' --bundle {shlex.quote(str(bundle.path))}")
+    click.echo(bundle.path)

@@ -1,0 +1,39 @@
+"""`ait-diffusion inspect`."""
+
+import click
+
+from ait_diffusion.cli.common import bundle_option, json_option
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.paths import find_bundle
+
+
+def _pairs(values: dict) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+@click.command("inspect")
+@bundle_option
+@json_option
+def command(bundle: str | None, as_json: bool) -> None:
+    """Show what a bundle holds and what it was built for. This loads none of its code."""
+    opened = Bundle.open(find_bundle(bundle))
+    manifest = opened.manifest
+    if as_json:
+        click.echo(manifest.model_dump_json(indent=2))
+        return
+    rows = {
+        "bundle": f"{opened.path} ({sum(file.size for file in manifest.files.values()) / 1e6:,.0f} MB)",
+        "model": manifest.source + (f" at {manifest.revision}" if manifest.revision else ""),
+        "built for": f"{manifest.device_type} ({manifest.architecture}), {manifest.dtype}, by {manifest.backend}",
+        "versions": _pairs(manifest.versions),
+        "sizes": f"width {manifest.width}, height {manifest.height}, up to {manifest.max_batch} images per step",
+        "safety checker": "on" if manifest.safety_checker else "none",
+    }
+    for name, module in manifest.modules.items():
+        inputs, outputs = ({k: v.shape for k, v in side.items()} for side in (module.inputs, module.outputs))
+        lines = [module.library, f"in: {_pairs(inputs)}", f"out: {_pairs(outputs)}"]
+        lines += [f"kernels: {_pairs(module.kernels)}"] * bool(module.kernels)
+        lines += [f"error {v.error:.1e} (bound {v.bound:.1e}) at {v.where}" for v in module.verified]
+        rows[name] = f"\n{'':16}".join(lines)
+    for label, text in rows.items():
+        click.echo(f"{label:16}{text}")

@@ -1,0 +1,45 @@
+"""Back ends turn a Program into a `.so`."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, cast
+
+from ait_diffusion.compile.graph.program import Program
+from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime.manifest import Interface
+
+
+@dataclass(frozen=True)
+class Task:
+    """One module to compile."""
+
+    name: str
+    program: Program
+    interface: Interface
+    dims: dict[str, int]  # The shape to tune for.
+    target: Target
+    scratch: Path  # An empty folder, removed after the build.
+    report: Callable[[str], None]  # Shows the current stage to the user.
+
+
+class Backend(Protocol):
+    def versions(self, target: Target) -> dict[str, str]:
+        """Of the tools whose change needs a rebuild. This must not run a compiler."""
+
+    def source_digest(self, target: Target) -> str:
+        """Of the code that, beside the Program, determines a module."""
+
+    def cpu_features(self, target: Target) -> list[str]:
+        """The instruction sets that built modules need in a host."""
+
+    def adapt(self, program: Program) -> Program:
+        """Rewrite what the back end cannot take as it is, or raise a BuildError that lists it."""
+
+    def compile_module(self, task: Task, library: Path) -> dict[str, int]:
+        """Write `library`, and return how many ops each kind of kernel computes."""
+
+
+def load_backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))

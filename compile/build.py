@@ -1,0 +1,167 @@
+"""Checkpoint to bundle: check the request and the machine, build each component, publish the whole."""
+
+import json
+import os
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import ait_diffusion
+from ait_diffusion.compile import preflight
+from ait_diffusion.compile.backends import load_backend
+from ait_diffusion.compile.checkpoint import Checkpoint, resolve
+from ait_diffusion.compile.component_build import build_component
+from ait_diffusion.compile.components import COMPONENTS, Component
+from ait_diffusion.compile.progress import Progress
+from ait_diffusion.compile.publish import check_destination, staged
+from ait_diffusion.compile.settings import Settings, make_target
+from ait_diffusion.compile.target import Target
+from ait_diffusion.compile.worker import Worker
+from ait_diffusion.runtime import paths
+from ait_diffusion.runtime.bundle import Bundle, describe_files
+from ait_diffusion.runtime.errors import CheckpointError, RequestError
+from ait_diffusion.runtime.manifest import Latents, Manifest, ModuleSpec
+from ait_diffusion.runtime.schedule import plan
+
+PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any weights.
+
+
+def build(settings: Settings, progress: Progress) -> Bundle:
+    if settings.out:
+        check_destination(settings.out)
+    preflight.require(preflight.run_checks(settings.device or ("cuda" if preflight.has_gpu() else "cpu")))
+    checkpoint = resolve(
+        settings.model,
+        revision=settings.revision,
+        token=settings.token,
+        safety_checker=settings.safety_checker,
+    )
+    out = settings.out or paths.bundles() / checkpoint.name
+    check_destination(out)
+    target = make_target(settings, checkpoint)
+    components = [kind(checkpoint, target) for kind in COMPONENTS]
+    at_once = _check_resources(components, target, out)
+    progress.say(
+        f"building {checkpoint.source} with {target.backend} for {target.device} ({target.architecture}): "
+        f"width {target.width}, height {target.height}, up to {target.max_batch} images"
+    )
+    with staged(out) as folder:
+        _copy_stock_parts(checkpoint, target, folder)
+        modules = _build_components(components, folder, at_once, progress)
+        _write_manifest(checkpoint, target, modules, folder)
+    return Bundle.open(out)
+
+
+def _check_resources(components: list[Component], target: Target, out: Path) -> int:
+    """Refuse a build that cannot fit, and return how many components to build at once."""
+    counts = [sum(p.numel() for p in c.checkpoint.skeleton(c.part).parameters()) for c in components]
+    # The stock module in fp32, and its folded copy.
+    needs = [count * (4 + target.dtype.itemsize) + PROCESS_BYTES for count in counts]
+    checks = preflight.run_checks(
+        str(target.device),
+        memory_bytes=max(needs),
+        device_bytes=max(needs),
+        disk={
+            out: int(sum(counts) * target.dtype.itemsize * 1.2) + _checker_bytes(components[0].checkpoint),
+            paths.home(): 200 << 20,
+            Path(tempfile.gettempdir()): 1 << 30,  # Precompiled headers.
+        },
+    )
+    preflight.require(checks)
+    # On the CPU, verification at full size takes several GB for each component.
+    is_heavy = target.device.type == "cpu" and max(needs) > 2 * PROCESS_BYTES and target.jobs < 8
+    return (
+        1 if is_heavy or preflight.available_memory() < 2 * sum(needs) else min(len(components), target.jobs)
+    )
+
+
+def _checker_bytes(checkpoint: Checkpoint) -> int:
+    return checkpoint.weight_bytes("safety_checker") if checkpoint.has("safety_checker") else 0
+
+
+def _copy_stock_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> None:
+    """What runs uncompiled: the tokenizer, the scheduler's configuration and the safety checker."""
+    from transformers import CLIPTokenizer
+
+    tokenizer = CLIPTokenizer.from_pretrained(checkpoint.folder / "tokenizer")
+    if len(tokenizer) > (size := checkpoint.config("text_encoder")["vocab_size"]):
+        raise CheckpointError(f"the tokenizer has {len(tokenizer)} tokens, and the text encoder only {size}")
+    tokenizer.save_pretrained(folder / "tokenizer")
+    # Not `config()`: diffusers tells a stated setting from a default one when it swaps schedulers.
+    config = json.loads((checkpoint.folder / "scheduler/scheduler_config.json").read_bytes())
+    config["_class_name"] = json.loads((checkpoint.folder / "model_index.json").read_bytes())["scheduler"][1]
+    try:
+        plan(json.dumps(config), None, 20)
+    except RequestError as error:
+        raise CheckpointError(
+            f"the scheduler {config['_class_name']} is not supported",
+            cause=error.cause,
+            fix="name another in the checkpoint's model_index.json, such as EulerDiscreteScheduler",
+        ) from None
+    (folder / "scheduler").mkdir()
+    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
+    if checkpoint.has("safety_checker"):
+        checkpoint.load("safety_checker", target.dtype).save_pretrained(folder / "safety_checker")  # type: ignore[operator]
+        shutil.copytree(
+            checkpoint.folder / "feature_extractor",
+            folder / "feature_extractor",
+            copy_function=shutil.copyfile,
+        )
+
+
+def _build_components(
+    components: list[Component], folder: Path, at_once: int, progress: Progress
+) -> dict[str, ModuleSpec]:
+    logs = paths.logs() / components[0].checkpoint.name
+    workers = [Worker(component.title, logs / f"{component.name}.log") for component in components]
+
+    def run(component: Component, worker: Worker) -> dict[str, ModuleSpec]:
+        specs = worker.call(build_component, component, folder, report=progress.line(component.title))
+        worker.stop()
+        progress.finish(component.title, specs[component.name])
+        return specs
+
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            futures = [pool.submit(run, *pair) for pair in zip(components, workers, strict=True)]
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            for worker in workers:
+                worker.stop()
+    return {name: spec for future in reversed(futures) for name, spec in future.result().items()}
+
+
+def _write_manifest(
+    checkpoint: Checkpoint, target: Target, modules: dict[str, ModuleSpec], folder: Path
+) -> None:
+    backend, vae = load_backend(target.backend), checkpoint.config("vae")
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:  # safetensors writes for its owner alone, and a server may run as another user.
+        os.chmod(path, folder.stat().st_mode & 0o666)
+    manifest = Manifest(
+        backend=target.backend,  # type: ignore[arg-type]
+        source=checkpoint.source,
+        revision=checkpoint.revision,
+        device_type=target.device.type,  # type: ignore[arg-type]
+        architecture=target.architecture,
+        cpu_features=backend.cpu_features(target),
+        dtype=target.dtype_name,
+        versions={"ait-diffusion": ait_diffusion.__version__, "torch": str(torch.__version__)}
+        | {name: version(name) for name in ("diffusers", "transformers")}
+        | backend.versions(target),
+        width=target.width,
+        height=target.height,
+        max_batch=target.max_batch,
+        latents=Latents(
+            channels=vae["latent_channels"], pixels=target.pixels, scaling_factor=vae["scaling_factor"]
+        ),
+        safety_checker=checkpoint.has("safety_checker"),
+        modules=modules,
+        files=describe_files(folder, [path.relative_to(folder).as_posix() for path in files]),
+    )
+    (folder / paths.MANIFEST).write_text(manifest.model_dump_json(indent=1))

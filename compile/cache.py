@@ -1,0 +1,52 @@
+"""Built modules, kept by everything that determines their code. Weights are no part of that."""
+
+import hashlib
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ait_diffusion.runtime import paths
+from ait_diffusion.runtime.bundle import describe_file
+
+
+class Entry(BaseModel):
+    sha256: str
+    kernels: dict[str, int]
+
+
+@cache
+def source_digest(*patterns: str) -> str:
+    """Changes with the compiler's source files that match `patterns`."""
+    files = sorted(path for pattern in patterns for path in Path(__file__).parent.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def make_key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (Path(folder) / path.name).write_bytes(content)
+        (Path(folder) / path.name).replace(path)
+
+
+def fetch(key: str, library: Path) -> Entry | None:
+    """Copy the cached module to `library`. A damaged entry counts as none."""
+    stem = paths.cache() / "modules" / key
+    try:
+        entry = Entry.model_validate_json(stem.with_suffix(".json").read_bytes())
+        shutil.copyfile(stem.with_suffix(".so"), library)
+    except (FileNotFoundError, ValueError):
+        return None
+    return entry if describe_file(library).sha256 == entry.sha256 else None
+
+
+def store(key: str, library: Path, entry: Entry) -> None:
+    stem = paths.cache() / "modules" / key
+    write_atomically(stem.with_suffix(".so"), library.read_bytes())
+    write_atomically(stem.with_suffix(".json"), entry.model_dump_json().encode())

@@ -1,0 +1,103 @@
+"""One stock network to verified modules and weights. Runs in a process of its own."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ait_diffusion.compile import cache
+from ait_diffusion.compile.backends import Task, load_backend
+from ait_diffusion.compile.components import Component
+from ait_diffusion.compile.gpu_lock import gpu_lock
+from ait_diffusion.compile.graph.program import Program
+from ait_diffusion.compile.verify import make_cases, verify
+from ait_diffusion.runtime.bundle import describe_file
+from ait_diffusion.runtime.manifest import ModuleSpec
+
+Report = Callable[[str], None]
+
+
+def _compile(
+    component: Component, name: str, program: Program, folder: Path, report: Report
+) -> tuple[ModuleSpec, str]:
+    """The module's specification, and its cache key if it is new."""
+    target, backend = component.target, load_backend(component.target.backend)
+    interface = component.interface(name, program)
+    dims = {key: size for key, size in component.native_dims().items() if key in interface.dims}
+    key = cache.make_key(
+        str(program),
+        interface,
+        dims,
+        (target.backend, target.architecture, target.library_kernels),
+        torch.cuda.get_device_name(target.device) if target.device.type == "cuda" else None,
+        backend.cpu_features(target),
+        backend.versions(target),
+        backend.source_digest(target),
+    )
+    library = folder / f"{name}.so"
+    label = "" if name == component.name else f" ({name})"
+    if cached := cache.fetch(key, library):
+        report(f"cached{label}")
+        kernels = cached.kernels
+    else:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            task = Task(
+                name, program, interface, dims, target, Path(scratch), lambda stage: report(stage + label)
+            )
+            kernels = backend.compile_module(task, library)
+    # dlopen knows a library by its path, so other code must never arrive under an old name.
+    library = library.rename(folder / f"{name}-{describe_file(library).sha256[:12]}.so")
+    spec = ModuleSpec(
+        **dict(interface),
+        library=library.name,
+        weights_file=f"{name}.safetensors",
+        rewrites=+program.matches,
+        kernels=kernels,
+    )
+    return spec, "" if cached else key
+
+
+def make_weights(
+    program: Program, parameters: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Fold in fp32, and round once."""
+    return {
+        name: weight.make(parameters.__getitem__, device).to(dtype).contiguous()
+        for weight, name in program.weights().items()
+    }
+
+
+def build_component(component: Component, folder: Path, report: Report) -> dict[str, ModuleSpec]:
+    target = component.target
+    report("exporting")
+    programs = {name: load_backend(target.backend).adapt(p) for name, p in component.programs().items()}
+    specs, new = {}, {}
+    for name, program in programs.items():
+        specs[name], new[name] = _compile(component, name, program, folder, report)
+
+    report("writing weights")
+    model = component.checkpoint.load(component.part)
+    with gpu_lock(target.device):
+        parameters = dict(torch.nn.Module.to(model, target.device).named_parameters())
+        for name, program in programs.items():
+            weights = make_weights(program, parameters, target.device, target.dtype)
+            # safetensors refuses tensors that share memory, as slices of one parameter may.
+            save_file(
+                {k: v.cpu() if v._base is None else v.cpu().clone() for k, v in weights.items()},
+                folder / specs[name].weights_file,
+            )
+            del weights
+        report("verifying")
+        cases = make_cases(component, model)
+        del model, parameters
+        specs[component.name].verified = verify(component, folder, specs, cases)
+    for name, spec in specs.items():
+        if new[name]:
+            library = folder / spec.library
+            cache.store(
+                new[name], library, cache.Entry(sha256=describe_file(library).sha256, kernels=spec.kernels)
+            )
+    return specs

@@ -1,0 +1,48 @@
+"""torch.export of a stock module, with its timestep sinusoid kept as one op."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from diffusers.models.embeddings import Timesteps
+from torch import Tensor, nn
+
+Forward = Callable[..., dict[str, Tensor]]
+
+
+@torch.library.custom_op("ait_diffusion::sinusoid", mutates_args=())
+def _sinusoid(x: Tensor, size: int, flip: bool, shift: float) -> Tensor:
+    return Timesteps(size, flip, shift)(x)
+
+
+@_sinusoid.register_fake
+def _(x: Tensor, size: int, flip: bool, shift: float) -> Tensor:
+    return x.new_empty(x.shape[0], size, dtype=torch.float32)
+
+
+class _Sinusoid(nn.Module):
+    def __init__(self, stock: Timesteps) -> None:
+        super().__init__()
+        self.settings = stock.num_channels, stock.flip_sin_to_cos, stock.downscale_freq_shift
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _sinusoid(x, *self.settings)
+
+
+class _Caller(nn.Module):
+    def __init__(self, model: nn.Module, call: Forward) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.call(self.model, **inputs)
+
+
+def export(skeleton: nn.Module, call: Forward, inputs: Mapping[str, Tensor]) -> torch.export.ExportedProgram:
+    """Trace `call(skeleton, **inputs)` on the meta device. `skeleton` is used up."""
+    for name, child in list(skeleton.named_children()):
+        if isinstance(child, Timesteps):
+            setattr(skeleton, name, _Sinusoid(child))
+    with torch.no_grad():
+        program = torch.export.export(_Caller(skeleton, call), (dict(inputs),), strict=False)
+    program.graph.eliminate_dead_code()
+    return program

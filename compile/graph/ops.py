@@ -1,0 +1,195 @@
+"""The ops that every back end builds from, each defined by its PyTorch reference.
+
+Channels are always last: [batch, height, width, channels], [batch, tokens, channels] or
+[batch, channels]. Pixels and tokens are the same memory, so every op but the spatial ones takes either.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor
+
+OPS: dict[str, Callable[..., Tensor]] = {}
+
+
+def op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    OPS[function.__name__] = function
+    return function
+
+
+@op
+def activate(x: Tensor, activation: str | None) -> Tensor:
+    match activation:
+        case None:
+            return x
+        case "quick_gelu":
+            return x * torch.sigmoid(1.702 * x)
+        case "geglu":
+            value, gate = x.chunk(2, dim=-1)
+            return value * F.gelu(gate)
+        case _:
+            return {"silu": F.silu, "gelu": F.gelu, "sigmoid": torch.sigmoid}[activation](x)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
+    y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding)
+    return y.permute(0, 2, 3, 1)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.is_cpu and x.ndim == 4:
+        # Convolutions go to oneDNN, which is much faster than MKL's products on AMD processors.
+        return _convolve(x, weight[:, None, None], bias)
+    return F.linear(x, weight, bias)
+
+
+def _add_terms(
+    y: Tensor, extras: Sequence[Tensor], extra_weights: Sequence[Tensor], residual: Tensor | None
+) -> Tensor:
+    for extra, weight in zip(extras, extra_weights, strict=True):
+        y = y + _product(extra, weight)
+    return y if residual is None else y + residual
+
+
+@op
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    extras: Sequence[Tensor] = (),
+    extra_weights: Sequence[Tensor] = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """x @ weight.T + bias, then either an activation, or more products and a residual added on."""
+    return _add_terms(activate(_product(x, weight, bias), activation), extras, extra_weights, residual)
+
+
+@op
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int = 1,
+    padding: int = 0,
+    channel_bias: Tensor | None = None,
+    extras: Sequence[Tensor] = (),
+    extra_weights: Sequence[Tensor] = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A convolution plus a [batch, channels] bias, 1x1 convolutions of `extras`, and a residual."""
+    y = _convolve(x, weight, bias, stride, padding)
+    if channel_bias is not None:
+        y = y + channel_bias[:, None, None]
+    return _add_terms(y, extras, extra_weights, residual)
+
+
+def upsampled_size(x: Tensor, like: Tensor | None) -> Sequence[int]:
+    """Twice the size of `x`, or the size of `like`, which is that or one less."""
+    return (2 * x.shape[1], 2 * x.shape[2]) if like is None else like.shape[1:3]
+
+
+@op
+def upsample(x: Tensor, like: Tensor | None = None) -> Tensor:
+    """Nearest-neighbour upsampling."""
+    rows, columns = (torch.arange(size, device=x.device) // 2 for size in upsampled_size(x, like))
+    return x[:, rows[:, None], columns]
+
+
+@op
+def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None = None) -> Tensor:
+    """`upsample` and a 3x3 convolution, as one 2x2 convolution of `x` for each phase of the output.
+
+    `weight` is [phases, phases, out, 2, 2, in]. The phases are even, odd and, only with `like`, the
+    last row or column of an odd size, whose padding hides a tap that other even outputs see.
+    """
+    padded = F.pad(x, (0, 0, 1, 1, 1, 1))
+    spans = list(enumerate([slice(0, -1), slice(1, None), slice(-3, -1)][: len(weight)]))
+    phases = [
+        torch.cat([_convolve(padded[:, rows, columns], weight[i, j], None) for j, columns in spans], 2)
+        for i, rows in spans
+    ]
+
+    def order(small: int, large: int) -> Tensor:
+        index = torch.arange(large, device=x.device)
+        is_edge = (index == large - 1) & (index % 2 == 0)
+        return torch.where(is_edge, 2 * small, index % 2 * small + index // 2)
+
+    height, width = upsampled_size(x, like)
+    return torch.cat(phases, 1)[:, order(x.shape[1], height)[:, None], order(x.shape[2], width)] + bias
+
+
+@op
+def group_norm(
+    sources: Sequence[Tensor], weight: Tensor, bias: Tensor, groups: int, eps: float, silu: bool = False
+) -> Tensor:
+    """Group norm of the concatenated `sources`, with statistics in fp32."""
+    x = concat(sources)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def group_mean(values: Tensor) -> Tensor:
+        # Reducing over pixels first reads memory in order, whatever the size of a group.
+        means = values.mean((1, 2)).unflatten(1, (groups, -1))
+        return means.mean(2, keepdim=True).expand_as(means).flatten(1)[:, None, None]
+
+    centred = wide - group_mean(wide)
+    y = centred * (torch.rsqrt(group_mean(centred * centred) + eps) * weight) + bias
+    return (F.silu(y) if silu else y).to(x.dtype)
+
+
+@op
+def layer_norm(x: Tensor, eps: float, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.flatten(1, -2).unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+@op
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, causal: bool = False) -> Tensor:
+    y = F.scaled_dot_product_attention(
+        split_heads(q, heads), split_heads(k, heads), split_heads(v, heads), is_causal=causal, scale=scale
+    )
+    return y.transpose(1, 2).reshape(q.shape)
+
+
+@op
+def channels(x: Tensor, start: int, stop: int) -> Tensor:
+    """A view, which attention and a convolution's `channel_bias` read in place."""
+    return x[..., start:stop]
+
+
+@op
+def concat(sources: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(sources), dim=-1) if len(sources) > 1 else sources[0]
+
+
+@op
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    """Rows of `x`: a token embedding, or each image's activations repeated for its prompts."""
+    return x[index]
+
+
+@op
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+@op
+def add_channels(x: Tensor, y: Tensor) -> Tensor:
+    """Add [batch, channels] to every pixel."""
+    return x + y[:, None, None]
+
+
+@op
+def multiply(x: Tensor, y: Tensor | float) -> Tensor:
+    return x * y
+
+
+@op
+def sinusoid(x: Tensor, size: int, flip: bool, shift: float, dtype: torch.dtype) -> Tensor:
+    """[batch] timesteps to [batch, size] features, computed in fp32."""
+    return get_timestep_embedding(x, size, flip, shift).to(dtype)

@@ -1,0 +1,74 @@
+"""What the user asked to build, and the Target that it means for a checkpoint."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ait_diffusion.compile.checkpoint import Checkpoint
+from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime import host
+from ait_diffusion.runtime.errors import BuildError, CheckpointError
+from ait_diffusion.runtime.manifest import Extent
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    out: Path | None = None
+    backend: str = "auto"
+    device: str | None = None
+    width: Span | None = None
+    height: Span | None = None
+    batch_size: int = 4
+    revision: str | None = None
+    token: str | None = None
+    safety_checker: bool = True
+    library_kernels: bool = False
+    jobs: int | None = None
+
+
+def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
+    low, high = span or (max(native // 2 // multiple, 1) * multiple, 2 * native)
+    if low % multiple or high % multiple:
+        raise BuildError(f"--{name} must be a multiple of {multiple}, not {low if low % multiple else high}")
+    return Extent(min=low, max=high, native=min(max(native, low), high), multiple=multiple)
+
+
+def _check_family(checkpoint: Checkpoint) -> None:
+    unet, vae = checkpoint.config("unet"), checkpoint.config("vae")
+    problem = None
+    if checkpoint.pipeline_class != "StableDiffusionPipeline":
+        problem = f"it is a {checkpoint.pipeline_class}"
+    elif unet["in_channels"] != vae["latent_channels"]:
+        problem = f"its UNet takes {unet['in_channels']} channels, as inpainting models do"
+    elif extra := [k for k in ("time_cond_proj_dim", "addition_embed_type", "class_embed_type") if unet[k]]:
+        problem = f"its UNet needs more conditioning ({extra[0]})"
+    if problem:
+        raise CheckpointError(
+            f"{checkpoint.source} is not supported",
+            cause=problem,
+            fix="use a text-to-image StableDiffusionPipeline",
+        )
+
+
+def make_target(settings: Settings, checkpoint: Checkpoint) -> Target:
+    _check_family(checkpoint)
+    device = host.find_device(settings.device)
+    if settings.backend == "aitemplate":
+        raise BuildError("the aitemplate back end is not available")
+    pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
+    size = checkpoint.config("unet")["sample_size"]
+    height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))
+    return Target(
+        backend="inductor",
+        device=device,
+        architecture=host.architecture(device),
+        width=_extent("width", settings.width, width, max(8, pixels)),
+        height=_extent("height", settings.height, height, max(8, pixels)),
+        max_batch=settings.batch_size,
+        pixels=pixels,
+        library_kernels=settings.library_kernels,
+        jobs=settings.jobs or len(os.sched_getaffinity(0)),
+    )

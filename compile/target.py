@@ -1,0 +1,43 @@
+"""What a build is for."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.manifest import Extent
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: torch.device
+    architecture: str
+    width: Extent
+    height: Extent
+    max_batch: int
+    pixels: int  # Of the image, per latent, along each side.
+    library_kernels: bool = False  # Leave our Triton kernels out.
+    jobs: int = 1
+
+    @classmethod
+    def of(cls, bundle: Bundle, device: str | None = None) -> "Target":
+        """What `bundle` was built for, on this host."""
+        m = bundle.manifest
+        return cls(
+            m.backend,
+            bundle.check_host(device),
+            m.architecture,
+            m.width,
+            m.height,
+            m.max_batch,
+            m.latents.pixels,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float16 if self.device.type == "cuda" else torch.float32
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")

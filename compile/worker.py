@@ -1,0 +1,93 @@
+"""A build step in a child process, which contains a compiler's output, crashes and memory."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ait_diffusion
+from ait_diffusion.compile.diagnostics import explain
+from ait_diffusion.runtime.errors import AitDiffusionError, BuildError
+
+
+class Worker:
+    """Starts importing at once, and waits for the one call that it will make."""
+
+    def __init__(self, title: str, log: Path) -> None:
+        self.title, self.log = title, log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        root = str(Path(ait_diffusion.__file__).parent.parent)
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=os.environ | {"PYTHONPATH": path},
+                start_new_session=True,  # One signal then reaches every compiler that it starts.
+            )
+
+    def call(self, function: Callable[..., Any], *args: Any, report: Callable[[str], None]) -> Any:
+        """Return `function(*args, report)` from the child, or raise what explains its failure."""
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        kind, value = "died", None
+        with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+            pickle.dump((function, args), requests)
+            requests.flush()
+            while (message := pickle.load(replies))[0] == "stage":
+                report(message[1])
+            kind, value = message
+        if kind == "result":
+            return value
+        if isinstance(value, AitDiffusionError):
+            value.log = value.log or (self.log if isinstance(value, BuildError) else None)
+            raise value
+        # The traceback also comes by pipe, because a full disk leaves the log empty.
+        output = value or self.log.read_text(errors="replace")
+        raise explain(self.title, output, self.log, exit_code=None if value else self._process.wait())
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    def send(*message: object) -> None:
+        pickle.dump(message, replies)
+        replies.flush()
+
+    def die_with_parent() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    def report(stage: str) -> None:
+        send("stage", stage)
+        print(f"--- {stage}", flush=True)
+
+    try:
+        import ait_diffusion.compile.component_build  # noqa: F401
+
+        function, args = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=die_with_parent, daemon=True).start()
+        send("result", function(*args, report))
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        send("error", error if isinstance(error, AitDiffusionError) else traceback.format_exc())
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,63 @@
+"""Capture of a module call as a CUDA graph, in which each of our kernels starts before the last has ended."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# Kernels with this in their name wait for the kernel before them ahead of their first access to
+# memory, so the GPU may launch them early (programmatic dependent launch, from Hopper on).
+OVERLAP_MARK = "aitd_"
+
+
+def capture(
+    run: Callable[[], T], pool: Any = None, *, overlap: bool = True
+) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Record `run` on the current stream, which must not be the default one."""
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        result = run()
+    finally:
+        graph.capture_end()
+    if overlap and torch.cuda.get_device_capability() >= (9, 0):
+        _overlap_launches(graph.raw_cuda_graph())
+    graph.instantiate()
+    return graph, result
+
+
+def _driver(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise RuntimeError(f"CUDA error: {function.__name__} returned {status!r}")
+    return results[0] if len(results) == 1 else results
+
+
+def _overlap_launches(handle: int) -> None:
+    """AOTInductor cannot launch with this attribute, but a captured graph's edges can be given it."""
+    from cuda.bindings import driver
+
+    def kernel_name(node: Any) -> str | None:
+        if _driver(driver.cuGraphNodeGetType, node) != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+            return None
+        function = _driver(driver.cuGraphKernelNodeGetParams, node).func
+        return _driver(driver.cuFuncGetName, function).decode() if int(function) else ""
+
+    # CUDA 13 gave the plain names to the calls that take edge data.
+    edges, remove, add = (
+        getattr(driver, f"cuGraph{name}_v2", None) or getattr(driver, f"cuGraph{name}")
+        for name in ("GetEdges", "RemoveDependencies", "AddDependencies")
+    )
+    graph = driver.CUgraph(handle)
+    *_, count = _driver(edges, graph, 0)
+    if not count:
+        return
+    early = driver.CUgraphEdgeData()
+    early.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    early.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    for before, after, data in zip(*_driver(edges, graph, count)[:3], strict=True):
+        if OVERLAP_MARK in (kernel_name(after) or "") and kernel_name(before) is not None:
+            _driver(remove, graph, [before], [after], [data], 1)
+            _driver(add, graph, [before], [after], [early], 1)

@@ -1,0 +1,49 @@
+"""What native code depends on in this machine."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from ait_diffusion.runtime.errors import DeviceError
+
+_INSTRUCTION_SETS = re.compile(r"avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|bf16|i8mm")
+
+
+def cpu_features() -> list[str]:
+    flags = re.findall(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return sorted(flag for flag in " ".join(flags[:1]).split() if _INSTRUCTION_SETS.match(flag))
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """`name` with its index filled in. The default is the first GPU if there is one."""
+    text = str(name or ("cuda" if torch.cuda.device_count() else "cpu"))
+    if text == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
+        raise DeviceError(f"unknown device {text!r}", fix="use cpu, cuda or cuda:N")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise DeviceError(
+            f"there is no {text}",
+            cause=f"torch {torch.__version__} sees {count} GPU(s)",
+            fix="run `ait-diffusion doctor`, and check CUDA_VISIBLE_DEVICES",
+        )
+    return torch.device("cuda", index)
+
+
+def architecture(device: torch.device) -> str:
+    if device.type == "cpu":
+        return platform.machine()
+    if torch.cuda._is_in_bad_fork():
+        raise fork_error(str(device))
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def fork_error(device: str) -> DeviceError:
+    return DeviceError(
+        f"{device} cannot be used in this process",
+        cause="the process was forked after the device was opened, and CUDA and OpenMP do not survive a fork",
+        fix="load the pipeline after the fork, or start processes with the 'spawn' method",
+    )

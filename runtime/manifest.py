@@ -1,0 +1,104 @@
+"""The manifest: the one contract between a build and the runtime."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Range(Record):
+    min: int
+    max: int
+
+    def __contains__(self, value: int) -> bool:
+        return self.min <= value <= self.max
+
+    def __str__(self) -> str:
+        return f"{self.min}" if self.min == self.max else f"{self.min}:{self.max}"
+
+
+class Extent(Range):
+    """Widths or heights in pixels. `native` is the default, and what the kernels were tuned for."""
+
+    native: int
+    multiple: int = 8
+
+
+class TensorSpec(Record):
+    """A contiguous tensor. Each axis is a size, the name of a dimension, or a multiple like "8*height"."""
+
+    shape: list[int | str]
+    dtype: str
+
+    def size(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        def resolve(axis: str) -> int:
+            factor, _, name = axis.rpartition("*")
+            return int(factor or 1) * dims[name]
+
+        return tuple(axis if isinstance(axis, int) else resolve(axis) for axis in self.shape)
+
+
+class Interface(Record):
+    """What a module takes and returns. Weights are passed after the inputs, in this order."""
+
+    dims: dict[str, Range]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    weights: dict[str, TensorSpec]
+
+
+class Verification(Record):
+    """Relative L2 error against the stock module in fp32, at one shape."""
+
+    dims: dict[str, int]
+    error: float
+    bound: float
+
+    @property
+    def where(self) -> str:
+        return ", ".join(f"{name} {size}" for name, size in self.dims.items())
+
+
+class ModuleSpec(Interface):
+    library: str
+    weights_file: str
+    rewrites: dict[str, int] = {}
+    kernels: dict[str, int] = {}  # How many ops each kind of kernel won.
+    verified: list[Verification] = []
+
+
+class File(Record):
+    size: int
+    sha256: str
+
+
+class Latents(Record):
+    channels: int
+    pixels: int  # Of the image, per latent, along each side.
+    scaling_factor: float
+
+
+class Manifest(Record):
+    format: Literal["ait-diffusion-bundle"] = "ait-diffusion-bundle"
+    format_version: int = FORMAT_VERSION
+    backend: Literal["inductor", "aitemplate"]
+    source: str
+    revision: str | None
+    device_type: Literal["cpu", "cuda"]
+    architecture: str  # "sm_90" for a GPU, "x86_64" for a CPU.
+    cpu_features: list[str]  # Instruction sets that the modules may use.
+    dtype: str
+    versions: dict[str, str]
+    width: Extent
+    height: Extent
+    max_batch: int
+    latents: Latents
+    safety_checker: bool
+    modules: dict[str, ModuleSpec]
+    files: dict[str, File]

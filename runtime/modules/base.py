@@ -1,0 +1,70 @@
+"""The checks that no `.so` does for itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ait_diffusion.runtime.errors import BundleError, ModuleError
+from ait_diffusion.runtime.manifest import ModuleSpec, TensorSpec
+
+ALIGNMENT = 16  # Bytes. GPU kernels read in vectors of this size.
+
+
+class Module(ABC):
+    """A compiled module and its weights. It runs on the current stream of its device."""
+
+    def __init__(self, folder: Path, name: str, spec: ModuleSpec, device: torch.device) -> None:
+        self.name, self.spec, self.device = name, spec, device
+        try:
+            tensors = load_file(folder / spec.weights_file, device=str(device))
+        except SafetensorError as error:
+            raise BundleError(f"{folder / spec.weights_file} cannot be read", cause=str(error)) from None
+        self._check(spec.weights, tensors)
+        self.weights = {key: tensors[key] for key in spec.weights}
+
+    def __call__(self, **inputs: Tensor) -> dict[str, Tensor]:
+        return self._run(inputs, self.measure(inputs))
+
+    def measure(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
+        """The size of each named dimension, or a ModuleError if the module cannot take `inputs`."""
+        return self._check(self.spec.inputs, inputs)
+
+    @abstractmethod
+    def _run(self, inputs: Mapping[str, Tensor], dims: Mapping[str, int]) -> dict[str, Tensor]: ...
+
+    def close(self) -> None:
+        self.weights = {}
+
+    def _check(self, specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> dict[str, int]:
+        if wrong := specs.keys() ^ tensors.keys():
+            raise ModuleError(f"{self.name}: missing or unknown tensors: {', '.join(sorted(wrong))}")
+        dims: dict[str, int] = {}
+        for key, spec in specs.items():
+            if problem := self._problem(spec, tensors[key], dims):
+                raise ModuleError(f"{self.name}: {key} {problem}")
+        return dims
+
+    def _problem(self, spec: TensorSpec, tensor: Tensor, dims: dict[str, int]) -> str | None:
+        if tensor.device != self.device:
+            return f"is on {tensor.device}, and the module is on {self.device}"
+        if tensor.dtype != getattr(torch, spec.dtype):
+            return f"is {tensor.dtype}, and must be {spec.dtype}"
+        if tensor.ndim != len(spec.shape):
+            return f"has shape {list(tensor.shape)}, and must be {spec.shape}"
+        for axis, size in zip(spec.shape, tensor.shape, strict=True):
+            if isinstance(axis, str):
+                factor, _, name = axis.rpartition("*")
+                if dims.setdefault(name, size // int(factor or 1)) not in self.spec.dims[name]:
+                    return f"has {name} {dims[name]}, outside the built range {self.spec.dims[name]}"
+        if tensor.shape != spec.size(dims):
+            return f"has shape {list(tensor.shape)}, and must be {spec.shape} = {list(spec.size(dims))}"
+        if not tensor.is_contiguous():
+            return f"has strides {tensor.stride()}, and must be contiguous"
+        if tensor.is_cuda and tensor.data_ptr() % ALIGNMENT:
+            return f"must be aligned to {ALIGNMENT} bytes"
+        return None

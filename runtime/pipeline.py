@@ -1,0 +1,220 @@
+"""Prompts to pictures: the public API, and the step-by-step one that servers use."""
+
+import os
+import secrets
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.denoise import Denoiser, Job, Request
+from ait_diffusion.runtime.device import Device
+from ait_diffusion.runtime.errors import ModuleError, RequestError
+from ait_diffusion.runtime.modules import load_module
+from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.paths import find_bundle
+from ait_diffusion.runtime.prompts import Tokenizer
+from ait_diffusion.runtime.safety import SafetyChecker
+from ait_diffusion.runtime.schedule import plan
+
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+STEPS_AHEAD = 4  # How far the host may lead the device, so that progress and Ctrl-C are prompt.
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image  # Black if flagged.
+    seed: int
+    flagged: bool
+    tensor: Tensor | None = None  # For the output types other than "pil".
+
+
+@dataclass(frozen=True)
+class Output:
+    images: Any  # A list of PIL images, or one array or tensor, as `output_type` says.
+    seeds: list[int]
+    nsfw_content_detected: list[bool] | None  # None without a safety checker.
+    warnings: list[str]
+
+
+class Pipeline:
+    """A bundle loaded on one device. Several threads may call it at once."""
+
+    def __init__(self, bundle: Bundle, device: str | torch.device | None = None) -> None:
+        self.bundle, manifest = bundle, bundle.manifest
+        where = bundle.check_host(device)
+        bundle.check_hashes(spec.library for spec in manifest.modules.values())
+        self.device = Device(where)
+        self.dtype = getattr(torch, manifest.dtype)
+        self._progress_bar: dict[str, Any] = {"disable": None}
+        with self.device.use():
+            self.modules = {
+                name: load_module(manifest.backend, bundle.path, name, spec, where)
+                for name, spec in manifest.modules.items()
+            }
+            self._checker = SafetyChecker(bundle.path, where, self.dtype) if manifest.safety_checker else None
+        self._tokenizer = Tokenizer(bundle.path / "tokenizer", manifest.modules["clip"])
+        self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
+        self._denoiser = Denoiser(manifest, self.modules, self.device)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str] | None = None, device: str | torch.device | None = None
+    ) -> Self:
+        """Load a bundle. It holds native code, so load only bundles that you trust."""
+        return cls(Bundle.open(find_bundle(path)), device)
+
+    def __call__(self, prompt: str | Sequence[str], *, output_type: str = "pil", **options: Any) -> Output:
+        """Draw each prompt. Image i of the call uses `seed + i`. See `Options` for the options."""
+        if output_type not in OUTPUT_TYPES:
+            raise RequestError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}")
+        jobs = self._start_all(prompt, options)
+        notes = list(dict.fromkeys(note for job in jobs for note in job.warnings))
+        limit, total = self.bundle.manifest.max_batch, sum(job.steps for job in jobs)
+        pictures: list[Picture] = []
+        with tqdm(total=total, unit="step", **self._progress_bar) as bar:
+            while jobs:  # Taken off the list, so that a finished batch gives its memory back.
+                batch = list(next(groupby(jobs[:limit], lambda job: job.batch_key))[1])
+                del jobs[: len(batch)]
+                self._denoise(batch, bar)
+                pictures += [self.finish(job, output_type) for job in batch]
+        notes += [
+            f"the safety checker flagged the image of seed {picture.seed}, so it is black"
+            for picture in pictures
+            if picture.flagged
+        ]
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        images: Any = [picture.image for picture in pictures]
+        if output_type != "pil":
+            images = torch.stack([picture.tensor for picture in pictures if picture.tensor is not None])
+            images = images.float().numpy() if output_type == "np" else images.movedim(-1, 1)
+        flags = (
+            [picture.flagged for picture in pictures] if self._checker and output_type != "latent" else None
+        )
+        return Output(images, [picture.seed for picture in pictures], flags, notes)
+
+    def start(self, options: Options) -> list[Job]:
+        """Check a request and return one job per image. No device work happens before the first step."""
+        size = self.bundle.check_size(options.width, options.height)
+        token_ids, notes = self._tokenizer.encode(options)
+        schedule = plan(self._scheduler_config, options.scheduler, options.num_inference_steps)
+        request = Request(options, size, token_ids, schedule, notes)
+        seed = secrets.randbits(31) if options.seed is None else options.seed
+        return [Job(request, seed + number) for number in range(options.num_images_per_prompt)]
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        """Queue one step of up to `max_batch` unfinished jobs that have the same `batch_key`."""
+        if len({job.batch_key for job in jobs}) != 1 or any(job.done for job in jobs):
+            raise ValueError("a step takes unfinished jobs with one batch_key")
+        with self.device.use():
+            self._denoiser.step(jobs)
+
+    def finish(self, job: Job, output_type: str = "pil") -> Picture:
+        """Decode a job that is done, and wait for its picture."""
+        if not job.done:
+            raise ValueError(f"the job is at step {job.step} of {job.steps}")
+        with self.device.use():
+            values = job.latents
+            if output_type != "latent":
+                latents = (values / self.bundle.manifest.latents.scaling_factor).to(self.dtype)
+                values = self.device.run(self.modules["vae"], latents=latents[None])["image"][0]
+            finite = torch.stack([job.latents.isfinite().all(), values.isfinite().all()])
+            if output_type != "latent":
+                values = (values.float() * 0.5 + 0.5).clamp(0, 1)
+            wanted = [finite, (values * 255).round().to(torch.uint8), *[values] * (output_type != "pil")]
+            finite, pixels, *tensor = self.device.download(*wanted)
+        self.device.mark().wait()
+        self.device.settle()
+        if not finite.all():
+            raise ModuleError(
+                f"the {'VAE' if finite[0] else 'UNet'} gave non-finite values on {self.device.name}",
+                cause=f"its activations overflow {self.bundle.manifest.dtype}, or its weights are damaged",
+                fix="check the bundle with `ait-diffusion verify`, and try a lower guidance_scale",
+            )
+        image = Image.fromarray(np.array(pixels.numpy()[..., :3]))
+        if self._checker and output_type != "latent":
+            with self.device.use():
+                if self._checker.flags(image):
+                    return Picture(
+                        Image.new("RGB", image.size), job.seed, True, *map(torch.zeros_like, tensor)
+                    )
+        return Picture(image, job.seed, False, *tensor)
+
+    def warm_up(self) -> None:
+        """Load every kernel and, on a GPU, capture each batch size at the native size."""
+        manifest = self.bundle.manifest
+        for count in range(1, manifest.max_batch + 1 if manifest.device_type == "cuda" else 2):
+            options = Options.parse({"prompt": "", "num_images_per_prompt": count, "num_inference_steps": 1})
+            jobs = self.start(options.model_copy(update={"scheduler": "ddim"}))
+            self.step(jobs)
+            self.finish(jobs[0])
+
+    def set_progress_bar_config(self, **settings: Any) -> None:
+        """Arguments for tqdm, such as `disable=True`. By default the bar shows on a terminal."""
+        self._progress_bar = settings
+
+    def close(self) -> None:
+        """Give back the device's memory. Closing twice is harmless."""
+        self.device.close(*self.modules.values())
+        self._checker = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_all(self, prompt: str | Sequence[str], options: dict[str, Any]) -> list[Job]:
+        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        negative = options.pop("negative_prompt", None)
+        negatives = list(negative) if isinstance(negative, list | tuple) else [negative] * len(prompts)
+        if not prompts or len(negatives) != len(prompts):
+            raise RequestError(f"got {len(prompts)} prompts and {len(negatives)} negative prompts")
+        options = {
+            name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()
+        }
+        jobs: list[Job] = []
+        for text, opposite in zip(prompts, negatives, strict=True):
+            jobs += self.start(Options.parse(options | {"prompt": text, "negative_prompt": opposite}))
+            options["seed"] = jobs[-1].seed + 1
+        return jobs
+
+    def _denoise(self, batch: list[Job], bar: tqdm) -> None:
+        fences = []
+        while not batch[0].done:
+            self.step(batch)
+            fences.append(self.device.mark())
+            if len(fences) > STEPS_AHEAD:
+                fences.pop(0).wait()  # An old step: the device still has the newer ones to work on.
+            bar.update(len(batch))
+
+
+_loaded: dict[tuple[Path, str], Pipeline] = {}
+_loading = threading.Lock()
+
+
+def run_pipeline(
+    prompt: str | Sequence[str],
+    *,
+    bundle: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> Any:
+    """A PIL image of `prompt`, or a list for several. The bundle is loaded once per process."""
+    key = find_bundle(bundle), str(device or "")
+    with _loading:
+        if key not in _loaded:
+            _loaded[key] = Pipeline.load(key[0], device)
+    images = _loaded[key](prompt, **options).images
+    return images[0] if len(images) == 1 and isinstance(prompt, str) else images

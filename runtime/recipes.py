@@ -1,0 +1,62 @@
+"""How each tensor of a bundle is made from a checkpoint's parameters.
+
+A recipe is data, so the packing and folding chosen for one checkpoint replay on any other of the
+same architecture. Convolution weights are [out, height, width, in]; linear weights are [out, in].
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Nearest 2x upsampling and a 3-tap filter equal 2 taps on the small input. These are the 2 taps, as
+# sums of the 3, for even outputs, odd outputs, and the last output of an odd size.
+UPSAMPLE_PHASES = (((1, 0, 0), (0, 1, 1)), ((1, 1, 0), (0, 0, 1)), ((1, 0, 0), (0, 1, 0)))
+
+
+def _upsample_taps(weight: Tensor, phases: int) -> Tensor:
+    sums = weight.new_tensor(UPSAMPLE_PHASES[:phases])
+    return torch.einsum("pay,qbx,nyxc->pqnabc", sums, sums, weight)
+
+
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "channels_last": lambda weight: weight.permute(0, 2, 3, 1),
+    "matrix": lambda weight: weight.flatten(1),
+    "rows": lambda weight, start, stop: weight[start:stop],
+    "columns": lambda weight, start, stop: weight[:, start:stop],
+    "stack": lambda *weights: torch.cat(weights),
+    "add": torch.add,
+    "multiply": torch.mul,
+    "matmul": torch.matmul,
+    "upsample_taps": _upsample_taps,
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter (`step` is "parameter", `args` its name), zeros, or one of STEPS applied to `args`."""
+
+    step: str
+    args: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, step: str, *args: Any) -> "Weight":
+        return cls(step, args)
+
+    def make(self, parameter: Callable[[str], Tensor], device: torch.device | str) -> Tensor:
+        """The tensor in fp32, given a function that reads a checkpoint parameter by name."""
+        if self.step == "parameter":
+            return parameter(*self.args).to(device).float()
+        if self.step == "zeros":
+            return torch.zeros(self.args, device=device)
+        args = [arg.make(parameter, device) if isinstance(arg, Weight) else arg for arg in self.args]
+        return STEPS[self.step](*args)
+
+    def parameters(self) -> Iterator[str]:
+        if self.step == "parameter":
+            yield self.args[0]
+        for arg in self.args:
+            if isinstance(arg, Weight):
+                yield from arg.parameters()

@@ -1,0 +1,22 @@
+"""The checkpoint's safety checker, run as diffusers runs it."""
+
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+
+class SafetyChecker:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+        from transformers import CLIPImageProcessorPil
+
+        self._processor = CLIPImageProcessorPil.from_pretrained(folder / "feature_extractor")
+        self._model = StableDiffusionSafetyChecker.from_pretrained(folder / "safety_checker", dtype=dtype)
+        self._model.to(device)
+
+    def flags(self, image: Image.Image) -> bool:
+        pixels = self._processor([image], return_tensors="pt").pixel_values
+        # The checker blanks the images that it is given, which the pipeline does for itself.
+        _, flagged = self._model(pixels.to(self._model.device, self._model.dtype), torch.zeros(1, 1))
+        return bool(flagged[0])

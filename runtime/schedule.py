@@ -1,0 +1,101 @@
+"""A diffusers scheduler, reduced to the numbers that it multiplies tensors by.
+
+Each step of these schedulers is a weighted sum of recent latents, model outputs and fresh noise. The
+weights are measured once, by running the scheduler on small random vectors on the host. A step on the
+device is then one product, with none of the host synchronisation that several schedulers cause.
+"""
+
+import inspect
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.options import SchedulerName
+
+_DPM = {"algorithm_type": "dpmsolver++", "solver_order": 2}
+SCHEDULERS: dict[SchedulerName, tuple[str, dict[str, Any]]] = {
+    "pndm": ("PNDMScheduler", {"skip_prk_steps": True}),
+    "ddim": ("DDIMScheduler", {}),
+    "euler": ("EulerDiscreteScheduler", {}),
+    "euler-a": ("EulerAncestralDiscreteScheduler", {}),
+    "dpm++2m": ("DPMSolverMultistepScheduler", _DPM | {"use_karras_sigmas": False}),
+    "dpm++2m-karras": ("DPMSolverMultistepScheduler", _DPM | {"use_karras_sigmas": True}),
+    "unipc": ("UniPCMultistepScheduler", {}),
+    "lcm": ("LCMScheduler", {}),
+}
+LATENTS, NOISE, OUTPUT = range(3)
+NEGLIGIBLE = 3e-7  # Schedulers compute in fp32, so smaller weights are their rounding.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    timesteps: Tensor  # [steps], fp32
+    initial_scale: float  # Of the first noise.
+    input_scales: list[float]  # Of the latents, on their way into the UNet.
+    adds_noise: list[bool]
+    weights: Tensor  # [steps, window, 3]: step i weighs what step j saw by weights[i, j % window].
+
+
+def make_scheduler(config: dict[str, Any], name: SchedulerName | None) -> Any:
+    import diffusers
+
+    # StableDiffusionPipeline makes the same two corrections to old configurations.
+    corrections = {"steps_offset": 1, "clip_sample": False}
+    own = getattr(diffusers, config["_class_name"]).from_config(config | corrections)
+    if name is None:
+        return own
+    class_name, settings = SCHEDULERS[name]
+    other = getattr(diffusers, class_name)
+    accepted = inspect.signature(other.__init__).parameters
+    return other.from_config(
+        own.config, **{k: v for k, v in (settings | corrections).items() if k in accepted}
+    )
+
+
+@lru_cache(maxsize=64)
+def plan(config: str, name: SchedulerName | None, steps: int) -> Schedule:
+    """The schedule of the named scheduler, or of the checkpoint's own, whose JSON is `config`."""
+    try:
+        scheduler = make_scheduler(json.loads(config), name)
+        scheduler.set_timesteps(steps)
+        return _measure(scheduler)
+    except (ValueError, IndexError, ImportError, NotImplementedError) as error:
+        raise RequestError(
+            f"the {name or 'default'} scheduler cannot run {steps} steps of this model",
+            cause=str(error).strip(),
+            fix=f"change num_inference_steps, or name another scheduler: {', '.join(SCHEDULERS)}",
+        ) from None
+
+
+def _measure(scheduler: Any) -> Schedule:
+    steps = len(scheduler.timesteps)
+    size = 6 * steps + 16  # Twice the unknowns, so that a scheduler that is not linear cannot fit.
+    probes = torch.randn(steps, 3, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    generator, twin = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    extra = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    initial_scale = float(scheduler.init_noise_sigma)
+    results, input_scales, adds_noise = [], [], []
+    for timestep, probe in zip(scheduler.timesteps, probes, strict=True):
+        latents, _, output = probe.view(3, 1, 1, 1, size).clone()
+        input_scales.append(float(scheduler.scale_model_input(latents, timestep).norm() / latents.norm()))
+        results.append(scheduler.step(output, timestep, latents, **extra, return_dict=False)[0].flatten())
+        adds_noise.append(not torch.equal(generator.get_state(), twin.get_state()))
+        if adds_noise[-1]:
+            probe[NOISE] = torch.randn(size, generator=twin, dtype=torch.float32)
+
+    basis, wanted = probes.flatten(0, 1).double(), torch.stack(results).double()
+    solution = torch.cholesky_solve(basis @ wanted.T, torch.linalg.cholesky(basis @ basis.T)).T
+    if not (solution @ basis - wanted).norm() <= 1e-4 * wanted.norm():
+        raise ValueError(f"the steps of {type(scheduler).__name__} are not finite weighted sums")
+    dense = solution.view(steps, steps, 3).float()
+    dense[:, ~torch.tensor(adds_noise), NOISE] = 0
+    step, seen = (dense.abs().amax(2).tril() > NEGLIGIBLE).nonzero(as_tuple=True)
+    window = int((step - seen).max()) + 1
+    weights = dense.new_zeros(steps, window, 3)
+    weights[step, seen % window] = dense[step, seen]
+    return Schedule(scheduler.timesteps.float(), initial_scale, input_scales, adds_noise, weights)
