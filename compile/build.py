@@ -18,7 +18,7 @@ from ait_diffusion.compile.component_build import build_component
 from ait_diffusion.compile.components import COMPONENTS, Component
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.publish import check_destination, staged
-from ait_diffusion.compile.settings import Settings, make_target
+from ait_diffusion.compile.settings import Settings, choose_backend, make_target
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.worker import Worker
 from ait_diffusion.runtime import paths
@@ -33,7 +33,11 @@ PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any 
 def build(settings: Settings, progress: Progress) -> Bundle:
     if settings.out:
         check_destination(settings.out)
-    preflight.require(preflight.run_checks(settings.device or ("cuda" if preflight.has_gpu() else "cpu")))
+    device = settings.device or ("cuda" if not settings.arch and preflight.has_gpu() else "cpu")
+    backend, reason = choose_backend(settings, device)
+    preflight.require(preflight.run_checks(device, backend=backend))
+    if reason:
+        progress.say(f"using the {backend} back end: {reason}")
     checkpoint = resolve(
         settings.model,
         revision=settings.revision,
@@ -42,16 +46,18 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     )
     out = settings.out or paths.bundles() / checkpoint.name
     check_destination(out)
-    target = make_target(settings, checkpoint)
+    target = make_target(settings, checkpoint, backend)
     components = [kind(checkpoint, target) for kind in COMPONENTS]
     at_once = _check_resources(components, target, out)
     progress.say(
         f"building {checkpoint.source} with {target.backend} for {target.device} ({target.architecture}): "
         f"width {target.width}, height {target.height}, up to {target.max_batch} images"
     )
+    if not target.has_device:
+        progress.say("no GPU is used, so the bundle is untuned, and unverified until it is first loaded")
     with staged(out) as folder:
         _copy_stock_parts(checkpoint, target, folder)
-        modules = _build_components(components, folder, at_once, progress)
+        modules = _build_components(components, folder, at_once, settings.timeout, progress)
         _write_manifest(checkpoint, target, modules, folder)
     return Bundle.open(out)
 
@@ -62,7 +68,8 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
     # The stock module in fp32, and its folded copy.
     needs = [count * (4 + target.dtype.itemsize) + PROCESS_BYTES for count in counts]
     checks = preflight.run_checks(
-        str(target.device),
+        str(target.build_device),
+        backend=target.backend,
         memory_bytes=max(needs),
         device_bytes=max(needs),
         disk={
@@ -73,7 +80,7 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
     )
     preflight.require(checks)
     # On the CPU, verification at full size takes several GB for each component.
-    is_heavy = target.device.type == "cpu" and max(needs) > 2 * PROCESS_BYTES and target.jobs < 8
+    is_heavy = target.build_device.type == "cpu" and max(needs) > 2 * PROCESS_BYTES and target.jobs < 8
     return (
         1 if is_heavy or preflight.available_memory() < 2 * sum(needs) else min(len(components), target.jobs)
     )
@@ -114,13 +121,15 @@ def _copy_stock_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> N
 
 
 def _build_components(
-    components: list[Component], folder: Path, at_once: int, progress: Progress
+    components: list[Component], folder: Path, at_once: int, timeout: float | None, progress: Progress
 ) -> dict[str, ModuleSpec]:
     logs = paths.logs() / components[0].checkpoint.name
     workers = [Worker(component.title, logs / f"{component.name}.log") for component in components]
 
     def run(component: Component, worker: Worker) -> dict[str, ModuleSpec]:
-        specs = worker.call(build_component, component, folder, report=progress.line(component.title))
+        specs = worker.call(
+            build_component, component, folder, report=progress.line(component.title), timeout=timeout
+        )
         worker.stop()
         progress.finish(component.title, specs[component.name])
         return specs
@@ -161,6 +170,8 @@ def _write_manifest(
             channels=vae["latent_channels"], pixels=target.pixels, scaling_factor=vae["scaling_factor"]
         ),
         safety_checker=checkpoint.has("safety_checker"),
+        tuned=target.has_device,
+        verified=target.has_device,
         modules=modules,
         files=describe_files(folder, [path.relative_to(folder).as_posix() for path in files]),
     )

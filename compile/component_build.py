@@ -13,7 +13,7 @@ from ait_diffusion.compile.backends import Task, load_backend
 from ait_diffusion.compile.components import Component
 from ait_diffusion.compile.gpu_lock import gpu_lock
 from ait_diffusion.compile.graph.program import Program
-from ait_diffusion.compile.verify import make_cases, verify
+from ait_diffusion.compile.verify import make_cases, store_references, verify
 from ait_diffusion.runtime.bundle import describe_file
 from ait_diffusion.runtime.manifest import ModuleSpec
 
@@ -32,7 +32,7 @@ def _compile(
         interface,
         dims,
         (target.backend, target.architecture, target.library_kernels),
-        torch.cuda.get_device_name(target.device) if target.device.type == "cuda" else None,
+        torch.cuda.get_device_name(target.device) if target.build_device.type == "cuda" else None,
         backend.cpu_features(target),
         backend.versions(target),
         backend.source_digest(target),
@@ -80,20 +80,23 @@ def build_component(component: Component, folder: Path, report: Report) -> dict[
 
     report("writing weights")
     model = component.checkpoint.load(component.part)
-    with gpu_lock(target.device):
-        parameters = dict(torch.nn.Module.to(model, target.device).named_parameters())
+    with gpu_lock(target.build_device):
+        parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
         for name, program in programs.items():
-            weights = make_weights(program, parameters, target.device, target.dtype)
+            weights = make_weights(program, parameters, target.build_device, target.dtype)
             # safetensors refuses tensors that share memory, as slices of one parameter may.
             save_file(
                 {k: v.cpu() if v._base is None else v.cpu().clone() for k, v in weights.items()},
                 folder / specs[name].weights_file,
             )
             del weights
-        report("verifying")
+        report("verifying" if target.has_device else "storing reference outputs")
         cases = make_cases(component, model)
         del model, parameters
-        specs[component.name].verified = verify(component, folder, specs, cases)
+        if target.has_device:
+            specs[component.name].verified = verify(component, folder, specs, cases)
+        else:
+            specs[component.name].references = store_references(component, folder, list(specs), cases)
     for name, spec in specs.items():
         if new[name]:
             library = folder / spec.library

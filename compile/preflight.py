@@ -31,12 +31,19 @@ class Check:
 
 
 def run_checks(
-    device: str, *, memory_bytes: int = 0, device_bytes: int = 0, disk: Mapping[Path, int] = {}
+    device: str,
+    *,
+    backend: str = "inductor",
+    memory_bytes: int = 0,
+    device_bytes: int = 0,
+    disk: Mapping[Path, int] = {},
 ) -> list[Check]:
     """Check the tools for `device` and the given needs. Creates no CUDA context; see `select_toolkit`."""
     if not (parsed := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):
         raise RequestError(f"there is no device {device!r}", fix="choose cpu, cuda or cuda:N")
     checks = [_compiler(), _python_headers()]
+    if backend == "aitemplate":
+        checks.append(Check("AITemplate", False, "this back end is not available", "use --backend inductor"))
     if device != "cpu":
         checks += _cuda(int(parsed[1] or 0), device_bytes)
     fix = "close other programs, or raise the container's memory limit"

@@ -4,6 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.checkpoint import Checkpoint
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host
@@ -27,12 +30,41 @@ class Settings:
     safety_checker: bool = True
     library_kernels: bool = False
     jobs: int | None = None
+    arch: str | None = None  # Build for this GPU architecture, without using a GPU.
+    timeout: float | None = None  # Seconds for each component.
 
 
-def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
+def choose_backend(settings: Settings, device: str) -> tuple[str, str]:
+    """The back end for a build that runs on `device`, and why, if the choice was left to us."""
+    if settings.arch and (settings.device or settings.backend == "inductor"):
+        raise BuildError(
+            f"--arch cannot be used with {'--device' if settings.device else '--backend inductor'}",
+            cause="--arch builds with AITemplate, and uses no device",
+            fix="leave out one of the two",
+        )
+    if settings.backend == "aitemplate" and device == "cpu" and not settings.arch:
+        raise BuildError(
+            "the aitemplate back end builds only for NVIDIA GPUs",
+            cause="--device is cpu" if settings.device else "this machine shows no GPU",
+            fix=f"name the GPU that will run the bundle with --arch ({', '.join(install.ARCHITECTURES)})",
+        )
+    if settings.backend != "auto":
+        return settings.backend, ""
+    if settings.arch:
+        return "aitemplate", "only it can build without the GPU"
+    if device == "cpu":
+        return "inductor", "the device is the CPU"
+    if not install.find():
+        return "inductor", "AITemplate is not installed"
+    return "aitemplate", "it is installed and the device is a GPU"
+
+
+def _extent(name: str, span: Span | None, native: int, multiple: int, fix: str) -> Extent:
+    native = max(native // multiple, 1) * multiple
     low, high = span or (max(native // 2 // multiple, 1) * multiple, 2 * native)
     if low % multiple or high % multiple:
-        raise BuildError(f"--{name} must be a multiple of {multiple}, not {low if low % multiple else high}")
+        wrong = low if low % multiple else high
+        raise BuildError(f"--{name} must be a multiple of {multiple}, not {wrong}", fix=fix)
     return Extent(min=low, max=high, native=min(max(native, low), high), multiple=multiple)
 
 
@@ -53,22 +85,25 @@ def _check_family(checkpoint: Checkpoint) -> None:
         )
 
 
-def make_target(settings: Settings, checkpoint: Checkpoint) -> Target:
+def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "inductor") -> Target:
     _check_family(checkpoint)
-    device = host.find_device(settings.device)
-    if settings.backend == "aitemplate":
-        raise BuildError("the aitemplate back end is not available")
+    device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)
     pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
     height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))
+    multiple, fix = max(8, pixels), ""
+    if backend == "aitemplate":  # Its upsampling cannot stop one short, so no level may have an odd side.
+        fix = f"AITemplate needs that; --backend inductor builds any multiple of {multiple}"
+        multiple = max(8, pixels * 2 ** (len(checkpoint.config("unet")["block_out_channels"]) - 1))
     return Target(
-        backend="inductor",
+        backend=backend,
         device=device,
-        architecture=host.architecture(device),
-        width=_extent("width", settings.width, width, max(8, pixels)),
-        height=_extent("height", settings.height, height, max(8, pixels)),
+        architecture=settings.arch or host.architecture(device),
+        width=_extent("width", settings.width, width, multiple, fix),
+        height=_extent("height", settings.height, height, multiple, fix),
         max_batch=settings.batch_size,
         pixels=pixels,
         library_kernels=settings.library_kernels,
         jobs=settings.jobs or len(os.sched_getaffinity(0)),
+        has_device=not settings.arch,
     )

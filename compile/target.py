@@ -19,6 +19,7 @@ class Target:
     pixels: int  # Of the image, per latent, along each side.
     library_kernels: bool = False  # Leave our Triton kernels out.
     jobs: int = 1
+    has_device: bool = True  # False for a build from `--arch`, which can neither tune nor verify.
 
     @classmethod
     def of(cls, bundle: Bundle, device: str | None = None) -> "Target":
@@ -33,6 +34,11 @@ class Target:
             m.max_batch,
             m.latents.pixels,
         )
+
+    @property
+    def build_device(self) -> torch.device:
+        """Where weights are folded and the stock modules run."""
+        return self.device if self.has_device else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:

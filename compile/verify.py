@@ -1,5 +1,6 @@
 """Compiled modules against the stock ones in fp32, on the target device."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.device import Device
 from ait_diffusion.runtime.errors import BuildError
-from ait_diffusion.runtime.manifest import ModuleSpec, Verification
+from ait_diffusion.runtime.manifest import ModuleSpec, Reference, Verification
 from ait_diffusion.runtime.modules import load_module
+from ait_diffusion.runtime.reference import run_in_order, save_reference, worst_error
 
 FP32_BOUND = 1e-4
 FP16_FACTOR = 2  # Times the error of the stock module's own fp16 run.
@@ -30,19 +32,22 @@ class Case:
     bound: float
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    return float((found.double() - expected.double()).norm() / expected.double().norm())
-
-
-def _worst_error(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-    return float(torch.tensor([relative_error(found[name].cpu(), expected[name]) for name in expected]).max())
-
-
 @contextmanager
 def exact_fp32() -> Iterator[None]:
     """cuDNN rounds fp32 to TF32 by default, which is no more exact than fp16."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.no_grad():
         yield
+
+
+def _emulate(model: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """Compute in fp32 and round each layer's result to `dtype`, which most CPUs are very slow in."""
+
+    def round_output(_: object, __: object, output: Any) -> Any:
+        return output.to(dtype).to(output.dtype) if isinstance(output, Tensor) else output
+
+    for layer in torch.nn.Module.to(model, torch.float32).modules():
+        layer.register_forward_hook(round_output)
+    return torch.float32
 
 
 def make_cases(component: Component, model: Any, shapes: list[Dims] | None = None) -> list[Case]:
@@ -51,20 +56,23 @@ def make_cases(component: Component, model: Any, shapes: list[Dims] | None = Non
 
     def run(inputs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         moved = {
-            k: v.to(target.device, dtype if v.dtype == target.dtype else None) for k, v in inputs.items()
+            k: v.to(target.build_device, dtype if v.dtype == target.dtype else None)
+            for k, v in inputs.items()
         }
         return {name: value.cpu() for name, value in component.reference(model, moved).items()}
 
-    cases = []
+    cases, usual = [], component.cases()
     with exact_fp32():
-        torch.nn.Module.to(model, target.device)
-        for dims in shapes or component.cases():
+        torch.nn.Module.to(model, target.build_device)
+        # Without a GPU the native size, which comes first, takes long and shows nothing more.
+        for dims in shapes or (usual if target.has_device else usual[1:] or usual):
             inputs = component.example(dims)
             cases.append(Case(dims, inputs, run(inputs, torch.float32), FP32_BOUND))
         if target.dtype != torch.float32:
             torch.nn.Module.to(model, target.dtype)
+            precision = target.dtype if target.has_device else _emulate(model, target.dtype)
             for case in cases:
-                case.bound = FP16_FACTOR * _worst_error(run(case.inputs, target.dtype), case.expected)
+                case.bound = FP16_FACTOR * worst_error(run(case.inputs, precision), case.expected)
     return cases
 
 
@@ -79,18 +87,8 @@ def verify(
             load_module(target.backend, folder, name, spec, target.device) for name, spec in specs.items()
         ]
         for case in cases:
-            values = {name: tensor.to(target.device) for name, tensor in case.inputs.items()}
-            for module in modules:
-                inputs = {name: values[name] for name in module.spec.inputs}
-                call = device.prepare(module, module.measure(inputs))
-                for name, tensor in inputs.items():
-                    call.inputs[name].copy_(tensor)
-                if target.device.type == "cuda":
-                    device.replay(call)  # The first run captures the graph, and the graph is what users run.
-                values |= {name: tensor.clone() for name, tensor in device.replay(call).items()}
-            results.append(
-                Verification(dims=case.dims, error=_worst_error(values, case.expected), bound=case.bound)
-            )
+            error = worst_error(run_in_order(device, modules, case.inputs), case.expected)
+            results.append(Verification(dims=case.dims, error=error, bound=case.bound))
     device.close(*modules)
     for result in results:
         if not result.error <= result.bound:
@@ -101,6 +99,23 @@ def verify(
                 fix="check that the checkpoint works in diffusers at this precision; if so, report this",
             )
     return results
+
+
+def store_references(
+    component: Component, folder: Path, modules: list[str], cases: list[Case]
+) -> list[Reference]:
+    """Keep `cases` in the bundle, for the first GPU that loads it."""
+    references = []
+    for number, case in enumerate(cases):
+        file = f"{component.name}-reference-{number}.safetensors"
+        if not math.isfinite(case.bound):
+            raise BuildError(
+                f"{component.title} is not finite in {component.target.dtype_name}, even as the stock module",
+                fix="check that the checkpoint works in diffusers at this precision",
+            )
+        save_reference(folder / file, case.inputs, case.expected)
+        references.append(Reference(dims=case.dims, bound=case.bound, modules=modules, file=file))
+    return references
 
 
 def verify_bundle(bundle: Bundle, device: str | None, model: str | None) -> dict[str, list[Verification]]:

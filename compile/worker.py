@@ -35,19 +35,42 @@ class Worker:
                 start_new_session=True,  # One signal then reaches every compiler that it starts.
             )
 
-    def call(self, function: Callable[..., Any], *args: Any, report: Callable[[str], None]) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        report: Callable[[str], None],
+        timeout: float | None = None,
+    ) -> Any:
         """Return `function(*args, report)` from the child, or raise what explains its failure."""
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
-        kind, value = "died", None
+        kind, value, stage = "died", None, "starting"
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            self.stop()
+
+        timer = threading.Timer(min(timeout or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), give_up)
+        timer.daemon = True
+        timer.start()
         with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
             pickle.dump((function, args), requests)
             requests.flush()
             while (message := pickle.load(replies))[0] == "stage":
-                report(message[1])
+                report(stage := message[1])
             kind, value = message
+        timer.cancel()
         if kind == "result":
             return value
+        if late.is_set():
+            raise BuildError(
+                f"{self.title} build timed out after {timeout:g} s",
+                cause=f"it was still {stage}",
+                fix="allow more time with --timeout, or more compilers with --jobs",
+                log=self.log,
+            )
         if isinstance(value, AitDiffusionError):
             value.log = value.log or (self.log if isinstance(value, BuildError) else None)
             raise value

@@ -115,7 +115,11 @@ class Bundle:
         wide, high = self.manifest.width, self.manifest.height
         width, height = width or wide.native, height or high.native
         if width % wide.multiple or height % high.multiple:
-            raise RequestError(f"{width}x{height}: this bundle draws multiples of {wide.multiple} pixels")
+            could = self.manifest.backend == "aitemplate" and width % 8 == height % 8 == 0
+            raise RequestError(
+                f"{width}x{height}: this bundle draws multiples of {wide.multiple} pixels",
+                fix="choose such a size, or build with --backend inductor" if could else "",
+            )
         if width not in wide or height not in high:
             widths = Range(min=min(width, wide.min), max=max(width, wide.max))
             heights = Range(min=min(height, high.min), max=max(height, high.max))
@@ -129,6 +133,7 @@ class Bundle:
         manifest = self.manifest
         words = ["compile.py", "--model", manifest.source]
         words += ["--revision", manifest.revision] if manifest.revision else []
+        words += ["--backend", manifest.backend] if manifest.device_type == "cuda" else []
         words += ["--width", str(width or manifest.width), "--height", str(height or manifest.height)]
         return shlex.join([*words, "--batch-size", str(manifest.max_batch)])
 

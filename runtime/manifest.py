@@ -53,16 +53,26 @@ class Interface(Record):
     weights: dict[str, TensorSpec]
 
 
-class Verification(Record):
-    """Relative L2 error against the stock module in fp32, at one shape."""
+class Tolerance(Record):
+    """The relative L2 error allowed against the stock module in fp32, at one shape."""
 
     dims: dict[str, int]
-    error: float
     bound: float
 
     @property
     def where(self) -> str:
         return ", ".join(f"{name} {size}" for name, size in self.dims.items())
+
+
+class Verification(Tolerance):
+    error: float
+
+
+class Reference(Tolerance):
+    """Inputs, and the stock module's outputs for them, kept by a build that could not run its modules."""
+
+    modules: list[str]  # Run in this order.
+    file: str
 
 
 class ModuleSpec(Interface):
@@ -71,6 +81,7 @@ class ModuleSpec(Interface):
     rewrites: dict[str, int] = {}
     kernels: dict[str, int] = {}  # How many ops each kind of kernel won.
     verified: list[Verification] = []
+    references: list[Reference] = []
 
 
 class File(Record):
@@ -100,5 +111,7 @@ class Manifest(Record):
     max_batch: int
     latents: Latents
     safety_checker: bool
+    tuned: bool = True  # Both are false after a build without the GPU.
+    verified: bool = True
     modules: dict[str, ModuleSpec]
     files: dict[str, File]

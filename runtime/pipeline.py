@@ -24,6 +24,7 @@ from ait_diffusion.runtime.modules import load_module
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.paths import find_bundle
 from ait_diffusion.runtime.prompts import Tokenizer
+from ait_diffusion.runtime.reference import check_references
 from ait_diffusion.runtime.safety import SafetyChecker
 from ait_diffusion.runtime.schedule import plan
 
@@ -63,6 +64,7 @@ class Pipeline:
                 for name, spec in manifest.modules.items()
             }
             self._checker = SafetyChecker(bundle.path, where, self.dtype) if manifest.safety_checker else None
+        check_references(bundle, self.device, self.modules)
         self._tokenizer = Tokenizer(bundle.path / "tokenizer", manifest.modules["clip"])
         self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
         self._denoiser = Denoiser(manifest, self.modules, self.device)

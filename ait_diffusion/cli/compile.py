@@ -46,6 +46,18 @@ def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 )
 @click.option("--library-kernels", is_flag=True, help="Leave out our Triton kernels, and their tuning.")
 @click.option("--jobs", type=click.IntRange(min=1), help="Compilers to run at once.  [default: one per core]")
+@click.option(
+    "--arch",
+    type=click.Choice(["sm_80", "sm_86", "sm_89", "sm_90"]),
+    help="Build with AITemplate for this GPU architecture, without a GPU: untuned, checked at first load.",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=1),
+    default=10800,
+    show_default=True,
+    help="Seconds that each of CLIP, UNet and VAE may take.",
+)
 def command(**options: Any) -> None:
     """Build a bundle of CLIP, UNet and VAE modules from a checkpoint."""
     from ait_diffusion.compile.build import build

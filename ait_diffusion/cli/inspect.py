@@ -25,6 +25,7 @@ def command(bundle: str | None, as_json: bool) -> None:
         "bundle": f"{opened.path} ({sum(file.size for file in manifest.files.values()) / 1e6:,.0f} MB)",
         "model": manifest.source + (f" at {manifest.revision}" if manifest.revision else ""),
         "built for": f"{manifest.device_type} ({manifest.architecture}), {manifest.dtype}, by {manifest.backend}",
+        **({} if manifest.verified else {"state": "untuned and unverified: it is checked when first loaded"}),
         "versions": _pairs(manifest.versions),
         "sizes": f"width {manifest.width}, height {manifest.height}, up to {manifest.max_batch} images per step",
         "safety checker": "on" if manifest.safety_checker else "none",

@@ -1,0 +1,1 @@
+"""The AITemplate back end, for CUDA."""
