@@ -59,12 +59,10 @@ def choose_backend(settings: Settings, device: str) -> tuple[str, str]:
     return "aitemplate", "it is installed and the device is a GPU"
 
 
-def _extent(name: str, span: Span | None, native: int, multiple: int, fix: str) -> Extent:
-    native = max(native // multiple, 1) * multiple
+def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
     low, high = span or (max(native // 2 // multiple, 1) * multiple, 2 * native)
     if low % multiple or high % multiple:
-        wrong = low if low % multiple else high
-        raise BuildError(f"--{name} must be a multiple of {multiple}, not {wrong}", fix=fix)
+        raise BuildError(f"--{name} must be a multiple of {multiple}, not {low if low % multiple else high}")
     return Extent(min=low, max=high, native=min(max(native, low), high), multiple=multiple)
 
 
@@ -91,16 +89,12 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
     pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
     height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))
-    multiple, fix = max(8, pixels), ""
-    if backend == "aitemplate":  # Its upsampling cannot stop one short, so no level may have an odd side.
-        fix = f"AITemplate needs that; --backend inductor builds any multiple of {multiple}"
-        multiple = max(8, pixels * 2 ** (len(checkpoint.config("unet")["block_out_channels"]) - 1))
     return Target(
         backend=backend,
         device=device,
         architecture=settings.arch or host.architecture(device),
-        width=_extent("width", settings.width, width, multiple, fix),
-        height=_extent("height", settings.height, height, multiple, fix),
+        width=_extent("width", settings.width, width, max(8, pixels)),
+        height=_extent("height", settings.height, height, max(8, pixels)),
         max_batch=settings.batch_size,
         pixels=pixels,
         library_kernels=settings.library_kernels,

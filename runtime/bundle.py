@@ -115,11 +115,7 @@ class Bundle:
         wide, high = self.manifest.width, self.manifest.height
         width, height = width or wide.native, height or high.native
         if width % wide.multiple or height % high.multiple:
-            could = self.manifest.backend == "aitemplate" and width % 8 == height % 8 == 0
-            raise RequestError(
-                f"{width}x{height}: this bundle draws multiples of {wide.multiple} pixels",
-                fix="choose such a size, or build with --backend inductor" if could else "",
-            )
+            raise RequestError(f"{width}x{height}: this bundle draws multiples of {wide.multiple} pixels")
         if width not in wide or height not in high:
             widths = Range(min=min(width, wide.min), max=max(width, wide.max))
             heights = Range(min=min(height, high.min), max=max(height, high.max))

@@ -31,6 +31,9 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "multiply": torch.mul,
     "matmul": torch.matmul,
     "upsample_taps": _upsample_taps,
+    "phases": lambda weight, *phases: torch.cat([weight[phase // 3, phase % 3] for phase in phases]),
+    "as_filter": lambda weight: weight[:, None, None],
+    "pad": lambda weight, *padding: torch.nn.functional.pad(weight, padding),
 }
 
 
