@@ -1,0 +1,42 @@
+import pytest
+
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.pipeline import Pipeline
+
+pytest.register_assert_rewrite("tests.serving.support")
+
+
+@pytest.fixture(scope="session")
+def bundle(demo_bundle):
+    return Bundle.open(demo_bundle)
+
+
+@pytest.fixture(scope="package")
+def local(demo_bundle):
+    with Pipeline.load(demo_bundle) as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="package")
+def expected(local):
+    """The Python API's images for a request."""
+    return lambda values: local(**values).images
+
+
+@pytest.fixture(scope="session")
+def mixed(bundle):
+    """Requests that differ in everything a batch may mix, and one of another size."""
+    return [
+        {"prompt": "a red circle on blue", "num_inference_steps": 4, "seed": 1},
+        {"prompt": "a green square", "num_inference_steps": 7, "seed": 2, "scheduler": "euler-a"},
+        {
+            "prompt": "żółć",
+            "negative_prompt": "red",
+            "num_inference_steps": 3,
+            "seed": 3,
+            "guidance_scale": 3.3,
+        },
+        {"prompt": "a blue triangle", "num_inference_steps": 2, "seed": 4, "guidance_scale": 1},
+        {"prompt": "many", "num_inference_steps": 2, "seed": 5, "num_images_per_prompt": 6},
+        {"prompt": "narrow", "num_inference_steps": 5, "seed": 6, "width": bundle.manifest.width.min},
+    ]
