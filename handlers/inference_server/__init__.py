@@ -1,0 +1,1 @@
+"""Triton Inference Server: the models, and the repository that holds them."""

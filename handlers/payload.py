@@ -1,0 +1,46 @@
+"""What every packaged model carries: the bundle, and the code that runs it."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import ait_diffusion
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.paths import MANIFEST
+
+# Each name inside the package, with the file to copy or the text to write.
+Files = Mapping[str, Path | str]
+
+
+def check_name(name: str) -> str:
+    """A model's name goes into URLs, paths and configuration files."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or ".." in name:
+        raise RequestError(
+            f"{name!r} cannot be a model's name",
+            cause="a name is letters, digits, '_', '-' and single dots, and starts with a letter or digit",
+            fix="give another with --name",
+        )
+    return name
+
+
+def payload(bundle: Bundle) -> dict[str, Path | str]:
+    package = Path(ait_diffusion.__file__).parent
+    sources = [package / "__init__.py"]
+    for folder in ("runtime", "handlers"):
+        sources += sorted((package / folder).rglob("*.py"))
+    return {
+        **{f"ait_diffusion/{path.relative_to(package)}": path for path in sources},
+        **{f"bundle/{name}": bundle.path / name for name in [MANIFEST, *bundle.manifest.files]},
+    }
+
+
+def write_folder(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            target.write_text(content, encoding="utf-8")
+        else:
+            shutil.copyfile(content, target)
