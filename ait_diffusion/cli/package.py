@@ -1,0 +1,39 @@
+"""`ait-diffusion package`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from ait_diffusion.cli.common import bundle_option
+
+
+@click.command("package")
+@bundle_option
+@click.option(
+    "--format", "server", type=click.Choice(["torchserve", "triton"]), default="torchserve", show_default=True
+)
+@click.option(
+    "--output", required=True, type=click.Path(path_type=Path), help="FILE.mar, or Triton's model repository."
+)
+@click.option("--name", help="The model's name in the server.  [default: FILE, or sd]")
+def command(bundle: str | None, server: str, output: Path, name: str | None) -> None:
+    """Write a bundle and the code that runs it as a TorchServe archive or a Triton model repository."""
+    from ait_diffusion.handlers.inference_server import repository
+    from ait_diffusion.handlers.torchserve import archive
+    from ait_diffusion.runtime.bundle import Bundle
+    from ait_diffusion.runtime.errors import AitDiffusionError
+    from ait_diffusion.runtime.paths import find_bundle
+
+    opened = Bundle.open(find_bundle(bundle))
+    try:
+        if server == "triton":
+            models = repository.package(opened, output, name or "sd")
+            click.echo(f"Wrote the models {' and '.join(models)} to {output}. To serve them:")
+            click.echo(f"  tritonserver --model-repository {shlex.quote(str(output.resolve()))}")
+        else:
+            config = archive.package(opened, output, name)
+            click.echo(f"Wrote {output}; its server configuration is {config}. To serve it, in that folder:")
+            click.echo(f"  torchserve --start --ncs --ts-config {config.name}")
+    except OSError as error:
+        raise AitDiffusionError(f"cannot write {output}", cause=str(error)) from None

@@ -1,0 +1,1 @@
+"""TorchServe: the handler, the model archive and a launcher."""
