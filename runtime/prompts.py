@@ -19,7 +19,7 @@ class Tokenizer:
         self._lock = threading.Lock()  # A call changes the Rust tokenizer's settings.
 
     def encode(self, options: Options) -> tuple[Tensor, list[str]]:
-        """[rows, tokens] ids of the negative prompt, where guidance needs it, and the prompt; and warnings."""
+        """[rows, tokens] ids of the negative prompt, if guidance needs it, and the prompt; and warnings."""
         texts = {"negative_prompt": options.negative_prompt or ""} if options.guidance_scale > 1 else {}
         texts["prompt"] = options.prompt
         rows, notes = [], []

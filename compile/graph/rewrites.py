@@ -65,7 +65,7 @@ def fuse_activation(node: Node, users: Users) -> bool:
 
 
 def fuse_time_bias(node: Node, users: Users) -> bool:
-    x = node.args.get("x")
+    x: Any = node.args.get("x")
     if node.op != "add_channels" or not _is_private(x, "conv", users) or "channel_bias" in x.args:
         return False
     return _absorb(node, x, channel_bias=node.args["y"])
