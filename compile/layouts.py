@@ -100,6 +100,8 @@ def write_seeded(
     parts |= {name: byte_tokenizer(pad_token=token) for name, token in spec["pad_tokens"].items()}
     scheduler, arguments = spec["scheduler"]
     parts["scheduler"] = getattr(diffusers, scheduler)(**arguments)
+    # Published even where the scheduler has no such arguments, for the sake of DDIM if it is swapped in.
+    parts["scheduler"].register_to_config(clip_sample=False, set_alpha_to_one=False)
     if "text_encoder_2" not in spec:
         parts |= dict(safety_checker=None, feature_extractor=None, requires_safety_checker=False)
     getattr(diffusers, spec["pipeline"])(**parts).save_pretrained(out)
