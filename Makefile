@@ -23,7 +23,7 @@ run: .venv/.run
 test: .venv/.test
 	$(BIN)/python -m pytest
 
-test-all: .venv/.test
+test-all: .venv/.test-all
 	$(BIN)/python -m pytest -m ""
 
 lint: .venv/.test
@@ -40,4 +40,8 @@ lint: .venv/.test
 .venv/.test: .venv/.run
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) $(TRITON)
 	$(INSTALL) --editable '.[serve,dev]'
+	@touch $@
+
+.venv/.test-all: .venv/.test
+	$(INSTALL) --editable '.[serve,dev,test-servers]'
 	@touch $@
