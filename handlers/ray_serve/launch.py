@@ -15,6 +15,7 @@ from ait_diffusion.runtime.errors import AitDiffusionError
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # whoever can reach Ray's own ports can run code
     # Despite its name, on any system: every Ray process binds to loopback. Ray reads it at import.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

@@ -79,9 +79,9 @@ def post(server, values=None, **arguments):
     )
 
 
-def metric(url, name, label=""):
+def metric(url, name, label="", headers=None):
     """The sum of a Prometheus metric's series that have `label`."""
-    lines = httpx.get(url, timeout=PATIENCE, trust_env=False).text.splitlines()
+    lines = httpx.get(url, headers=headers, timeout=PATIENCE, trust_env=False).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{") and label in line)
 
 

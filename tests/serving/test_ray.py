@@ -1,7 +1,9 @@
 """Two replicas on a local Ray, started by `ait-diffusion serve --server ray`."""
 
 import json
+import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -24,12 +26,15 @@ from tests.serving.support import (
 
 pytestmark = pytest.mark.slow
 openai = pytest.importorskip("openai")
+RAY_TOKEN = secrets.token_hex()  # Ray's own, which guards its ports and its metrics
 
 
 @pytest.fixture(scope="module")
 def server(bundle, tmp_path_factory):
     arguments = ["--server", "ray", "--bundle", bundle.path, "--replicas", 2]
-    with serving(tmp_path_factory.mktemp("ray"), *arguments) as server:
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setenv("RAY_AUTH_TOKEN", RAY_TOKEN)
+        server = stack.enter_context(serving(tmp_path_factory.mktemp("ray"), *arguments))
         server.key = server.headers["Authorization"].removeprefix("Bearer ")
         yield server
 
@@ -77,7 +82,8 @@ def test_a_client_that_leaves_cancels_its_request(server):
     arguments = {"json": {**ENDLESS, "stream": True}, "headers": server.headers, "timeout": PATIENCE}
     with httpx.stream("POST", server.url, trust_env=False, **arguments) as stream:
         assert json.loads(next(stream.iter_lines()))["step"]
-    until(lambda: metric(server.metrics, "ray_ait_errors_total", 'kind="cancelled"') == 2)
+    headers = {"Authorization": f"Bearer {RAY_TOKEN}"}
+    until(lambda: metric(server.metrics, "ray_ait_errors_total", 'kind="cancelled"', headers) == 2)
 
 
 def test_killing_a_replica_under_load_loses_only_its_requests(server, expected):
