@@ -24,10 +24,11 @@ def command(bundle: str | None, as_json: bool) -> None:
     rows = {
         "bundle": f"{opened.path} ({sum(file.size for file in manifest.files.values()) / 1e6:,.0f} MB)",
         "model": manifest.source + (f" at {manifest.revision}" if manifest.revision else ""),
-        "built for": f"{manifest.device_type} ({manifest.architecture}), {manifest.dtype}, by {manifest.backend}",
+        "built for": f"{manifest.device_type} ({manifest.architecture}), {manifest.dtype}",
+        "back end": manifest.backend,
         **({} if manifest.verified else {"state": "untuned and unverified: it is checked when first loaded"}),
         "versions": _pairs(manifest.versions),
-        "sizes": f"width {manifest.width}, height {manifest.height}, up to {manifest.max_batch} images per step",
+        "sizes": f"width {manifest.width}, height {manifest.height}, {manifest.max_batch} images per step",
         "safety checker": "on" if manifest.safety_checker else "none",
     }
     for name, module in manifest.modules.items():
