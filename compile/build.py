@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import ait_diffusion
-from ait_diffusion.compile import preflight
+from ait_diffusion.compile import cache, preflight
 from ait_diffusion.compile.backends import load_backend
 from ait_diffusion.compile.checkpoint import Checkpoint, resolve
 from ait_diffusion.compile.component_build import build_component
@@ -35,7 +35,9 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         check_destination(settings.out)
     device = settings.device or ("cuda" if not settings.arch and preflight.has_gpu() else "cpu")
     backend, reason = choose_backend(settings, device)
-    preflight.require(preflight.run_checks(device, backend=backend))
+    checks = preflight.run_checks(device, backend=backend)
+    # Cached modules need no tools, so a build that may find them all asks for tools at its first miss.
+    preflight.require(check for check in checks if check.name not in preflight.TOOLS or cache.is_empty())
     if reason:
         progress.say(f"using the {backend} back end: {reason}")
     checkpoint = resolve(
@@ -78,7 +80,7 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
             Path(tempfile.gettempdir()): 1 << 30,  # Precompiled headers.
         },
     )
-    preflight.require(checks)
+    preflight.require(check for check in checks if check.name not in preflight.TOOLS)
     # On the CPU, verification at full size takes several GB for each component.
     is_heavy = target.build_device.type == "cpu" and max(needs) > 2 * PROCESS_BYTES and target.jobs < 8
     return (

@@ -35,6 +35,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         (Path(folder) / path.name).replace(path)
 
 
+def is_empty() -> bool:
+    return not any((paths.cache() / "modules").glob("*.so"))
+
+
 def fetch(key: str, library: Path) -> Entry | None:
     """Copy the cached module to `library`. A damaged entry counts as none."""
     stem = paths.cache() / "modules" / key

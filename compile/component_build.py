@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ait_diffusion.compile import cache
+from ait_diffusion.compile import cache, preflight
 from ait_diffusion.compile.backends import Task, load_backend
 from ait_diffusion.compile.components import Component
 from ait_diffusion.compile.gpu_lock import gpu_lock
@@ -43,6 +43,8 @@ def _compile(
         report(f"cached{label}")
         kernels = cached.kernels
     else:
+        checks = preflight.run_checks(str(target.build_device), backend=target.backend)
+        preflight.require(check for check in checks if check.name in preflight.TOOLS)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             task = Task(
                 name, program, interface, dims, target, Path(scratch), lambda stage: report(stage + label)

@@ -19,6 +19,8 @@ import pynvml
 from ait_diffusion.compile.diagnostics import INSTALL_COMPILER, INSTALL_PYTHON_HEADERS, INSTALL_TOOLKIT
 from ait_diffusion.runtime.errors import BuildError, RequestError
 
+# The checks that matter only when a module is not in the cache.
+TOOLS = {"C++ compiler", "Python headers", "CUDA toolkit"}
 _OR_CPU = "or build with --device cpu"
 
 
