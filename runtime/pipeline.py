@@ -22,7 +22,7 @@ from ait_diffusion.runtime.device import Device
 from ait_diffusion.runtime.errors import ModuleError, RequestError
 from ait_diffusion.runtime.modules import load_module
 from ait_diffusion.runtime.options import Options
-from ait_diffusion.runtime.paths import find_bundle
+from ait_diffusion.runtime.paths import MANIFEST, find_bundle
 from ait_diffusion.runtime.prompts import Tokenizer
 from ait_diffusion.runtime.reference import check_references
 from ait_diffusion.runtime.safety import SafetyChecker
@@ -202,7 +202,7 @@ class Pipeline:
             bar.update(len(batch))
 
 
-_loaded: dict[tuple[Path, str], Pipeline] = {}
+_loaded: dict[tuple[Path, str], tuple[tuple[int, int], Pipeline]] = {}
 _loading = threading.Lock()
 
 
@@ -213,10 +213,14 @@ def run_pipeline(
     device: str | torch.device | None = None,
     **options: Any,
 ) -> Any:
-    """A PIL image of `prompt`, or a list for several. The bundle is loaded once per process."""
+    """A PIL image of `prompt`, or a list for several. The bundle is loaded once per process and build."""
     key = find_bundle(bundle), str(device or "")
     with _loading:
-        if key not in _loaded:
-            _loaded[key] = Pipeline.load(key[0], device)
-    images = _loaded[key](prompt, **options).images
+        manifest = key[0] / MANIFEST
+        build = (manifest.stat().st_ino, manifest.stat().st_mtime_ns) if manifest.exists() else (0, 0)
+        if key not in _loaded or _loaded[key][0] != build:
+            _loaded.pop(key, None)  # Not closed: its memory goes back when the last call in it returns.
+            _loaded[key] = build, Pipeline.load(key[0], device)
+        _, pipe = _loaded[key]
+    images = pipe(prompt, **options).images
     return images[0] if len(images) == 1 and isinstance(prompt, str) else images
