@@ -54,7 +54,9 @@ class Pipeline:
     def __init__(self, bundle: Bundle, device: str | torch.device | None = None) -> None:
         self.bundle, manifest = bundle, bundle.manifest
         where = bundle.check_host(device)
-        bundle.check_hashes(spec.library for spec in manifest.modules.values())
+        # Hashing gigabytes of weights would slow every start, so that is left to `ait-diffusion verify`.
+        small = {name for name in manifest.files if not name.endswith(".safetensors")}
+        bundle.check_hashes(sorted(small | {spec.library for spec in manifest.modules.values()}))
         self.device = Device(where)
         self.dtype = getattr(torch, manifest.dtype)
         self._progress_bar: dict[str, Any] = {"disable": None}
