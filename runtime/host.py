@@ -1,5 +1,6 @@
 """What native code depends on in this machine."""
 
+import os
 import platform
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from ait_diffusion.runtime.errors import DeviceError
 
 _INSTRUCTION_SETS = re.compile(r"avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|bf16|i8mm")
+_first_user: int | None = None
 
 
 def cpu_features() -> list[str]:
@@ -41,9 +43,17 @@ def architecture(device: torch.device) -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def claim(device: torch.device) -> None:
+    """Refuse to load in the fork of a process that has loaded, where OpenMP would wait for ever."""
+    global _first_user
+    _first_user = _first_user or os.getpid()
+    if _first_user != os.getpid():
+        raise fork_error(str(device))
+
+
 def fork_error(device: str) -> DeviceError:
     return DeviceError(
         f"{device} cannot be used in this process",
         cause="the process was forked after the device was opened, and CUDA and OpenMP do not survive a fork",
-        fix="load the pipeline after the fork, or start processes with the 'spawn' method",
+        fix="load no pipeline before the fork, or start processes with the 'spawn' method",
     )

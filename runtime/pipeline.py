@@ -20,6 +20,7 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.denoise import Denoiser, Job, Request
 from ait_diffusion.runtime.device import Device
 from ait_diffusion.runtime.errors import ModuleError, RequestError
+from ait_diffusion.runtime.host import claim
 from ait_diffusion.runtime.modules import load_module
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.paths import MANIFEST, find_bundle
@@ -54,6 +55,7 @@ class Pipeline:
     def __init__(self, bundle: Bundle, device: str | torch.device | None = None) -> None:
         self.bundle, manifest = bundle, bundle.manifest
         where = bundle.check_host(device)
+        claim(where)
         # Hashing gigabytes of weights would slow every start, so that is left to `ait-diffusion verify`.
         small = {name for name in manifest.files if not name.endswith(".safetensors")}
         bundle.check_hashes(sorted(small | {spec.library for spec in manifest.modules.values()}))
