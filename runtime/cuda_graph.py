@@ -54,10 +54,10 @@ def _overlap_launches(handle: int) -> None:
     *_, count = _driver(edges, graph, 0)
     if not count:
         return
-    early = driver.CUgraphEdgeData()
+    ordinary, early = driver.CUgraphEdgeData(), driver.CUgraphEdgeData()
     early.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     early.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-    for before, after, data in zip(*_driver(edges, graph, count)[:3], strict=True):
+    for before, after in zip(*_driver(edges, graph, count)[:2], strict=True):
         if OVERLAP_MARK in (kernel_name(after) or "") and kernel_name(before) is not None:
-            _driver(remove, graph, [before], [after], [data], 1)
+            _driver(remove, graph, [before], [after], [ordinary], 1)
             _driver(add, graph, [before], [after], [early], 1)

@@ -1,22 +1,16 @@
 """The AOTInductor back end, for CUDA and the CPU."""
 
-import shutil
-from collections import Counter
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.backends.inductor.aot import compile_program
-from ait_diffusion.compile.graph.program import Call, Program, call_reference
+from ait_diffusion.compile.graph.program import Program, call_reference
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host
-from ait_diffusion.runtime.manifest import Interface, TensorSpec
 
 
 def versions(target: Target) -> dict[str, str]:

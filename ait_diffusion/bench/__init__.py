@@ -1,0 +1,1 @@
+"""Timings of a bundle beside its peers, and of its kernels beside their floors."""

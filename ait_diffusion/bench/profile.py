@@ -1,0 +1,85 @@
+"""Where a bundle's GPU time goes, kernel by kernel, beside the least that each op could take."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from ait_diffusion.bench.cases import Case
+from ait_diffusion.bench.contenders import Ours, Work, median_ms
+from ait_diffusion.compile.checkpoint import Checkpoint
+from ait_diffusion.compile.components import Unet, Vae
+from ait_diffusion.compile.graph.sites import Site, find_sites
+from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime.bundle import Bundle
+
+CALLS = 5
+
+
+@dataclass
+class Line:
+    module: str
+    kernel: str
+    launches: float
+    time_us: float
+    floor_us: float | None  # None for a library's kernel, whose op cannot be told from its name.
+
+
+def measure_ceilings(device: torch.device) -> tuple[float, float]:
+    """FLOP and bytes per second, from a large matrix product and a large copy."""
+    a, b = torch.randn(2, 8192, 8192, device=device, dtype=torch.bfloat16)
+    source, copy = torch.randn(2, 1 << 27, device=device)
+    product_ms, copy_ms = (
+        median_ms(work, device, 5, 3) for work in (lambda: a @ b, lambda: copy.copy_(source))
+    )
+    return 2 * 8192**3 / product_ms * 1e3, 2 * source.nbytes / copy_ms * 1e3
+
+
+def _kernel_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
+    work()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(CALLS):
+            work()
+        torch.cuda.synchronize()
+    launches: Counter[str] = Counter()
+    times: dict[str, float] = {}
+    previous_end = 0.0
+    events = [event for event in trace.events() if event.device_type.name == "CUDA"]
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        # A kernel that was launched early is charged only from the end of the one that it waited for.
+        start, end = max(event.time_range.start, previous_end), event.time_range.end
+        ours = re.fullmatch(r"aitd_\w+?__(\w+)_\d+", event.name)
+        name, previous_end = ours[1] if ours else event.name[:70], end
+        launches[name] += 1
+        times[name] = times.get(name, 0) + (end - start) / CALLS
+    return launches, times
+
+
+def profile_bundle(bundle: Bundle, checkpoint: Checkpoint, device: torch.device) -> list[Line]:
+    """A step and a decode at the native size, slowest kernel first."""
+    torch.cuda.set_device(device)
+    flop_rate, byte_rate = measure_ceilings(device)
+    ours, manifest = Ours(bundle.path, device), bundle.manifest
+    _, step, decode = ours.parts(Case(manifest.width.native, manifest.height.native))
+
+    def floor_us(sites: list[Site]) -> float:
+        return sum(
+            len(site.nodes) * max(site.flop() / flop_rate, site.bytes() / byte_rate) * 1e6 for site in sites
+        )
+
+    lines = []
+    for kind, work in ((Unet, step), (Vae, decode)):
+        component = kind(checkpoint, Target.of(bundle, str(device)))
+        program = component.programs()[kind.name]
+        sites = find_sites(program, component.interface(kind.name, program), component.native_dims())
+        launches, times = _kernel_times(work)
+        for name in sorted(times, key=times.__getitem__, reverse=True):
+            own = [site for site in sites if site.label == name]
+            label, floor = (str(own[0]), floor_us(own)) if own else (name, None)
+            lines.append(Line(kind.name, label, launches[name] / CALLS, times[name], floor))
+        lines.append(Line(kind.name, "total", launches.total() / CALLS, sum(times.values()), floor_us(sites)))
+    ours.pipe.close()
+    return lines
