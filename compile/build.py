@@ -25,6 +25,7 @@ from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle import Bundle, describe_files
 from ait_diffusion.runtime.errors import CheckpointError, RequestError
 from ait_diffusion.runtime.manifest import Latents, Manifest, ModuleSpec
+from ait_diffusion.runtime.quiet import no_loading_bars
 from ait_diffusion.runtime.schedule import plan
 
 PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any weights.
@@ -92,6 +93,7 @@ def _checker_bytes(checkpoint: Checkpoint) -> int:
     return checkpoint.weight_bytes("safety_checker") if checkpoint.has("safety_checker") else 0
 
 
+@no_loading_bars()
 def _copy_stock_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> None:
     """What runs uncompiled: the tokenizer, the scheduler's configuration and the safety checker."""
     from transformers import CLIPTokenizer

@@ -17,6 +17,7 @@ import ait_diffusion
 from ait_diffusion.compile import hub
 from ait_diffusion.compile.files import DOWNLOAD_AGAIN, INDEX, NETWORKS, find_weights, named_parts, read_json
 from ait_diffusion.runtime.errors import CheckpointError
+from ait_diffusion.runtime.quiet import no_loading_bars
 
 DEMO = Path(ait_diffusion.__file__).parent / "demo"
 HUB_IDS = {
@@ -150,7 +151,8 @@ class Checkpoint:
     def _reading(self, part: str) -> Iterator[None]:
         """The libraries report a bad file with any kind of exception."""
         try:
-            yield
+            with no_loading_bars():
+                yield
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from ait_diffusion.runtime.quiet import no_loading_bars, no_log
+
 
 class SafetyChecker:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
@@ -12,11 +14,13 @@ class SafetyChecker:
         from transformers import CLIPImageProcessorPil
 
         self._processor = CLIPImageProcessorPil.from_pretrained(folder / "feature_extractor")
-        self._model = StableDiffusionSafetyChecker.from_pretrained(folder / "safety_checker", dtype=dtype)
+        with no_loading_bars():
+            self._model = StableDiffusionSafetyChecker.from_pretrained(folder / "safety_checker", dtype=dtype)
         self._model.to(device)
 
     def flags(self, image: Image.Image) -> bool:
         pixels = self._processor([image], return_tensors="pt").pixel_values
-        # The checker blanks the images that it is given, which the pipeline does for itself.
-        _, flagged = self._model(pixels.to(self._model.device, self._model.dtype), torch.zeros(1, 1))
+        # The checker blanks the images that it is given and logs that. The pipeline does both for itself.
+        with no_log(type(self._model).__module__):
+            _, flagged = self._model(pixels.to(self._model.device, self._model.dtype), torch.zeros(1, 1))
         return bool(flagged[0])
