@@ -1,6 +1,7 @@
 """Real checkpoints and real bundles, built once per run. Modules are cached between runs."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -57,3 +58,9 @@ def narrow_bundle(narrow_checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo_bundle(tmp_path_factory):
     return build("demo", tmp_path_factory.mktemp("bundles") / "demo")
+
+
+@pytest.fixture
+def bundle_copy(narrow_bundle, tmp_path):
+    """A bundle that a test may damage."""
+    return Path(shutil.copytree(narrow_bundle, tmp_path / "bundle"))
