@@ -1,1 +1,48 @@
-"""The AITemplate back end, for CUDA."""
+"""The AITemplate back end, for CUDA. AITemplate itself is imported only by a build's child process."""
+
+from collections import Counter
+from pathlib import Path
+
+from ait_diffusion.compile import cache
+from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile.backends.aitemplate.primitives import adapt as adapt
+from ait_diffusion.compile.target import Target
+
+
+def versions(target: Target) -> dict[str, str]:
+    return install.versions()
+
+
+def source_digest(target: Target) -> str:
+    return cache.source_digest("backends/aitemplate/*.py") + install.digest()
+
+
+def cpu_features(target: Target) -> list[str]:
+    return []
+
+
+def compile_module(task: Task, library: Path) -> dict[str, int]:
+    from ait_diffusion.compile.backends.aitemplate import kernels
+    from ait_diffusion.compile.backends.aitemplate.container import write_container
+    from ait_diffusion.compile.backends.aitemplate.lower import Lowering
+    from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc
+    from ait_diffusion.compile.backends.aitemplate.tune import Problem, choose_tiles
+
+    task.report("generating code")
+    with kernels.session() as session:
+        nvcc = Nvcc(task.target.architecture, session.get_include_directories(), task.target.jobs, task.report)
+        lowering = Lowering(task.program, task.interface, task.dims)
+        # The first op that needs a kernel names it in errors.
+        purposes = {step.kernel: step.purpose for step in reversed(lowering.steps) if step.kernel}
+        tiles = choose_tiles({key: text for key, text in purposes.items() if isinstance(key, Problem)}, task, nvcc)
+        convs = {problem: kernels.conv(problem.has_residual, tile) for problem, tile in tiles.items()}
+        container = write_container(lowering, convs, task.scratch)
+
+    def resolve(key: kernels.Kernel | Problem) -> kernels.Kernel:
+        return convs[key] if isinstance(key, Problem) else key
+
+    objects = nvcc.compile({resolve(key): text for key, text in purposes.items()}, container)
+    task.report("linking")
+    nvcc.link(objects, library)
+    return Counter(resolve(step.kernel).name.rpartition("_")[0] for step in lowering.steps if step.kernel)
