@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from ait_diffusion.runtime.errors import BuildError
 INSTALL_COMPILER = "install g++ (apt install g++, or dnf install gcc-c++), or point CXX at a C++ compiler"
 INSTALL_PYTHON_HEADERS = "install them (apt install python3-dev, or dnf install python3-devel)"
 INSTALL_TOOLKIT = "install the CUDA toolkit that matches torch's CUDA version, and point CUDA_HOME at it"
+INSTALL_NVCC = "install the CUDA toolkit, and point CUDA_HOME at it or put its bin folder on the PATH"
+FETCH_CUTLASS = "run `git submodule update --init --recursive` in AITemplate's checkout, and install it again"
 
 _MAX_WIDTH = 300
 _MAX_LINE = 20_000  # a template error can be a line of megabytes
@@ -47,7 +50,7 @@ class Known:
     fix: str
 
 
-_FREE_MEMORY = "close other programs, raise the container's memory limit, or build on a larger machine"
+_FREE_MEMORY = "lower --jobs, close other programs, or raise the container's memory limit"
 _KILLED = Known(
     r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9|SIGKILL",
     "the build was killed, which the kernel does when memory runs out",
@@ -76,6 +79,32 @@ MACHINE_FAILURES = [
 
 # These are matched against the first error alone, in order.
 KNOWN_ERRORS = [
+    Known(r"cannot run \S*nvcc", "there is no nvcc", INSTALL_NVCC),
+    Known(
+        r"unsupported (?:GNU|clang) version!? ?([^!]*)",
+        r"nvcc rejects this host compiler: \1",
+        "point CXX at a g++ that this nvcc supports, or install a newer CUDA toolkit",
+    ),
+    Known(
+        r"Failed to preprocess host compiler|Host compiler targets unsupported",
+        "nvcc cannot run its host compiler",
+        INSTALL_COMPILER,
+    ),
+    Known(
+        r"Unsupported gpu architecture '(?:compute|sm)_(\w+)'",
+        r"this nvcc cannot build for sm_\1",
+        "install a CUDA toolkit that supports that GPU, and point CUDA_HOME at it",
+    ),
+    Known(
+        r"error: '?((?:cutlass|cute)/[\w./]*)\W+(?:No such file|file not found)",
+        r"AITemplate's CUTLASS submodule is empty or incomplete: it has no \1",
+        FETCH_CUTLASS,
+    ),
+    Known(
+        r"static assertion failed",
+        "CUTLASS, or the CUDA toolkit, rejects this kernel's configuration",
+        "use AITemplate's own CUTLASS at the commit that docs/aitemplate.md states, or --backend inductor",
+    ),
     Known(
         r"InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler|cannot execute .cc1plus",
         "there is no working C++ compiler",
@@ -88,7 +117,7 @@ KNOWN_ERRORS = [
     ),
     Known(r"CUDA_HOME environment variable is not set", "there is no CUDA toolkit", INSTALL_TOOLKIT),
     Known(
-        r"error: '?((?:cuda|cublas|curand|crt/|nv/)[\w./]*)\W+(?:No such file|file not found)",
+        r"error: '?((?:cuda|cublas|curand|cub/|crt/|nv/|nvtx)[\w./]*)\W+(?:No such file|file not found)",
         r"the CUDA toolkit is missing or incomplete: it has no \1",
         INSTALL_TOOLKIT,
     ),
@@ -127,7 +156,9 @@ KNOWN_ERRORS = [
 ]
 
 
-def explain(module: str, output: str, log: Path, *, exit_code: int | None = None) -> BuildError:
+def explain(
+    module: str, output: str, log: Path | None, *, exit_code: int | None = None, notes: Sequence[str] = ()
+) -> BuildError:
     """The error to show for a failed build of `module`, given all that the build printed."""
     lines = [line[:_MAX_LINE].rstrip() for line in _COLOURS.sub("", output).splitlines()]
     place, error = _tool_error(lines) or ("", _python_error(lines))
@@ -142,7 +173,7 @@ def explain(module: str, output: str, log: Path, *, exit_code: int | None = None
         or _recognise(KNOWN_ERRORS, error)
         or ("", "")
     )
-    shown = "".join(f"\n  {fold(line)}" for line in error.splitlines())
+    shown = "".join(f"\n  {fold(line)}" for line in [*error.splitlines(), *notes])
     return BuildError(f"{module} build failed{place}{shown}", cause=cause, fix=fix, log=log)
 
 

@@ -16,7 +16,15 @@ from typing import Any
 import psutil
 import pynvml
 
-from ait_diffusion.compile.diagnostics import INSTALL_COMPILER, INSTALL_PYTHON_HEADERS, INSTALL_TOOLKIT
+from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile.diagnostics import (
+    FETCH_CUTLASS,
+    INSTALL_COMPILER,
+    INSTALL_NVCC,
+    INSTALL_PYTHON_HEADERS,
+    INSTALL_TOOLKIT,
+    explain,
+)
 from ait_diffusion.runtime.errors import BuildError, RequestError
 
 # The checks that matter only when a module is not in the cache.
@@ -43,11 +51,9 @@ def run_checks(
     """Check the tools for `device` and the given needs. Creates no CUDA context; see `select_toolkit`."""
     if not (parsed := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):
         raise RequestError(f"there is no device {device!r}", fix="choose cpu, cuda or cuda:N")
-    checks = [_compiler(), _python_headers()]
-    if backend == "aitemplate":
-        checks.append(Check("AITemplate", False, "this back end is not available", "use --backend inductor"))
+    checks = list(_aitemplate()) if backend == "aitemplate" else [_compiler(), _python_headers()]
     if device != "cpu":
-        checks += _cuda(int(parsed[1] or 0), device_bytes)
+        checks += _cuda(int(parsed[1] or 0), device_bytes, backend)
     fix = "close other programs, or raise the container's memory limit"
     return [*checks, _room("memory", available_memory(), memory_bytes, fix), *_disks(disk)]
 
@@ -151,20 +157,17 @@ def _python_headers() -> Check:
     return Check("Python headers", False, f"there is no Python.h in {folders[0]}", INSTALL_PYTHON_HEADERS)
 
 
-def _cuda(index: int, needed: int) -> Iterator[Check]:
+def _cuda(index: int, needed: int, backend: str) -> Iterator[Check]:
     import torch
 
     if torch.version.cuda:
         yield Check("torch", True, f"{torch.__version__}, for CUDA {torch.version.cuda}")
-        yield _toolkit()
+        yield from [_toolkit()] if backend == "inductor" else []
     else:
         fix = f"install a CUDA build of torch, {_OR_CPU}"
         yield Check("torch", False, f"{torch.__version__} was built without CUDA", fix)
-    if importlib.util.find_spec("triton"):
-        versions = [found.version for found in importlib.metadata.distributions(name="triton")]
-        yield Check("Triton", True, versions[0] if versions else "installed")
-    else:
-        yield Check("Triton", False, "not installed", "pip install triton")
+    if backend == "inductor":
+        yield _triton()
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -172,12 +175,46 @@ def _cuda(index: int, needed: int) -> Iterator[Check]:
         yield Check("driver", False, f"no NVIDIA driver answers: {error}", fix)
         return
     try:
-        yield _driver(torch.version.cuda)
+        yield _driver(torch.version.cuda, install.nvcc_version() if backend == "aitemplate" else "")
         yield from _gpu(index, needed)
     except pynvml.NVMLError as error:
         yield Check("GPU", False, f"cuda:{index} does not answer: {error}", "see what nvidia-smi reports")
     finally:
         pynvml.nvmlShutdown()
+
+
+def _triton() -> Check:
+    if not importlib.util.find_spec("triton"):
+        return Check("Triton", False, "not installed", "pip install triton")
+    versions = [found.version for found in importlib.metadata.distributions(name="triton")]
+    return Check("Triton", True, versions[0] if versions else "installed")
+
+
+def _aitemplate() -> Iterator[Check]:
+    if detail := install.placeholder():
+        yield Check("AITemplate", False, detail, install.REPLACE)
+    elif not (folder := install.find()):
+        yield Check("AITemplate", False, "not installed", install.INSTALL)
+    else:
+        yield Check("AITemplate", True, f"{install.versions()['AITemplate']} at {folder}")
+        cutlass = install.resource("3rdparty/cutlass")
+        if (cutlass / "include/cutlass/cutlass.h").is_file():
+            yield Check("CUTLASS", True, install.versions()["CUTLASS"])
+        else:
+            yield Check("CUTLASS", False, f"the submodule {cutlass} is empty", FETCH_CUTLASS)
+    yield _nvcc()
+
+
+def _nvcc() -> Check:
+    """Preprocessing an empty source is quick, and fails if nvcc rejects its host compiler."""
+    result = _run(install.nvcc(), "-ccbin", install.host_compiler(), "-E", "-x", "cu", os.devnull)
+    if not result.returncode:
+        return Check("nvcc", True, f"{install.nvcc_version()}, with {install.host_compiler()}")
+    if not shutil.which(install.nvcc()):
+        return Check("nvcc", False, "it is not in CUDA_HOME, on the PATH or in /usr/local/cuda", INSTALL_NVCC)
+    error = explain("nvcc", result.stderr, None)
+    detail = error.cause or error.what.splitlines()[1].strip()
+    return Check("nvcc", False, detail, error.fix or INSTALL_NVCC)
 
 
 def _toolkit() -> Check:
@@ -193,13 +230,16 @@ def _toolkit() -> Check:
     return Check("CUDA toolkit", True, home)
 
 
-def _driver(torch_cuda: str | None) -> Check:
+def _driver(torch_cuda: str | None, nvcc: str) -> Check:
     major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2() // 10, 100)
     detail = f"{pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{minor}"
     # A driver runs every minor version of its major one.
     if torch_cuda and major < int(torch_cuda.partition(".")[0]):
         fix = f"update the driver, or install a build of torch for CUDA {major}"
         return Check("driver", False, f"{detail}, but torch needs CUDA {torch_cuda}", fix)
+    if (needed := nvcc.partition(".")[0]).isdecimal() and major < int(needed):
+        fix = f"update the driver, or point CUDA_HOME at a toolkit for CUDA {major}"
+        return Check("driver", False, f"{detail}, but what nvcc {nvcc} builds needs CUDA {needed}", fix)
     return Check("driver", True, detail)
 
 

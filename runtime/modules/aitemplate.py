@@ -29,7 +29,11 @@ class _Data(Structure):
 
 def _describe(tensors: Iterable[Tensor]) -> Any:
     items = [
-        _Data(x.data_ptr(), _Shape((c_int64 * x.ndim)(*x.shape), x.ndim), DTYPES[str(x.dtype).removeprefix("torch.")])
+        _Data(
+            x.data_ptr(),
+            _Shape((c_int64 * x.ndim)(*x.shape), x.ndim),
+            DTYPES[str(x.dtype).removeprefix("torch.")],
+        )
         for x in tensors
     ]
     return (_Data * len(items))(*items)
@@ -76,14 +80,20 @@ class AITemplateModule(Module):
             self._library.AitDiffusionLastError.restype = c_char_p
             self._library.AitDiffusionIndexLimits.restype = c_char_p
         except (OSError, AttributeError) as error:
-            raise self._unloadable(error) from None
+            raise BundleError(
+                f"{self._path} cannot be loaded",
+                cause=str(error),
+                fix="build the bundle on this host, or on one whose C and C++ libraries are no newer",
+            ) from None
         self._index_limits = json.loads(self._library.AitDiffusionIndexLimits())
         self._handle, allocator = c_void_p(), _Allocator(device)
         self._stream = torch.cuda.current_stream(device)
         with torch.cuda.device(device):  # It binds to the current device, and never sets one.
             try:
                 self._check_status(
-                    self._library.AITemplateModelContainerCreate(byref(self._handle), c_size_t(1), byref(allocator.object))
+                    self._library.AITemplateModelContainerCreate(
+                        byref(self._handle), c_size_t(1), byref(allocator.object)
+                    )
                 )
             except RuntimeError as error:
                 raise BundleError(
@@ -91,7 +101,9 @@ class AITemplateModule(Module):
                     cause=str(error),
                     fix="update the NVIDIA driver to one as new as the nvcc that `ait-diffusion inspect` shows",
                 ) from None
-            self._delete = weakref.finalize(self, _delete, self._library, self._handle, allocator, os.getpid())
+            self._delete = weakref.finalize(
+                self, _delete, self._library, self._handle, allocator, os.getpid()
+            )
             self._delete.atexit = False
             if allocator.errors:
                 self.close()
@@ -144,7 +156,10 @@ class AITemplateModule(Module):
             self._call(f"Get{side}Name", index, byref(name))
             self._call(f"GetMaximum{side}Shape", index, byref(shape))
             self._call(f"Get{side}Dtype", index, byref(dtype))
-            found[(name.value or b"").decode().removeprefix(prefix)] = tuple(shape.sizes[: shape.rank]), dtype.value
+            found[(name.value or b"").decode().removeprefix(prefix)] = (
+                tuple(shape.sizes[: shape.rank]),
+                dtype.value,
+            )
         stated = {name: (spec.size(largest), DTYPES[spec.dtype]) for name, spec in specs.items()}
         if found != stated:
             raise self._mismatch(f"its {side.lower()}s are {found}, and the manifest has {stated}")
@@ -167,7 +182,11 @@ class AITemplateModule(Module):
 
     def _check_status(self, status: int) -> None:
         if status:  # As torch does, so that the device finds out whether CUDA has survived.
-            raise RuntimeError(self._library.AitDiffusionLastError().decode(errors="replace").removeprefix("Error: "))
+            raise RuntimeError(
+                self._library.AitDiffusionLastError().decode(errors="replace").removeprefix("Error: ")
+            )
 
     def _mismatch(self, cause: str) -> BundleError:
-        return BundleError(f"{self._path} does not match its manifest", cause=cause, fix="build the bundle again")
+        return BundleError(
+            f"{self._path} does not match its manifest", cause=cause, fix="build the bundle again"
+        )

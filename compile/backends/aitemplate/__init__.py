@@ -31,11 +31,13 @@ def compile_module(task: Task, library: Path) -> dict[str, int]:
 
     task.report("generating code")
     with kernels.session() as session:
-        nvcc = Nvcc(task.target.architecture, session.get_include_directories(), task.target.jobs, task.report)
+        nvcc = Nvcc(task, session.get_include_directories())
         lowering = Lowering(task.program, task.interface, task.dims)
         # The first op that needs a kernel names it in errors.
         purposes = {step.kernel: step.purpose for step in reversed(lowering.steps) if step.kernel}
-        tiles = choose_tiles({key: text for key, text in purposes.items() if isinstance(key, Problem)}, task, nvcc)
+        tiles = choose_tiles(
+            {key: text for key, text in purposes.items() if isinstance(key, Problem)}, task, nvcc
+        )
         convs = {problem: kernels.conv(problem.has_residual, tile) for problem, tile in tiles.items()}
         container = write_container(lowering, convs, task.scratch)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from aitemplate.backend import codegen, registry
 from aitemplate.compiler import transform
@@ -38,6 +39,9 @@ static thread_local std::ostringstream last_error;
 #define clockRate major
 #define memoryClockRate major
 
+// Its own graph mode and timing are never used.
+#define cudaGraphInstantiate(...) cudaErrorNotSupported
+#define cudaGraphExecUpdate(...) cudaErrorNotSupported
 #define OPTIMIZE_FOR_COMPILATION_TIME
 
 // Its norms clear CUDA's error and return it to a caller that does not look.
@@ -66,10 +70,12 @@ extern "C" AIT_EXPORT const char* AitDiffusionIndexLimits() { return $index_limi
 def _bind(step: Step, kernel: Kernel | None, number: int) -> None:
     """Give an operator its host code."""
     attrs, kind = step.op._attrs, step.op._attrs["op"]
-    attrs.update(name=kernel.name if kernel else "view", original_name=f"step{number}", backend_suffix=_SUFFIX)
+    attrs.update(
+        name=kernel.name if kernel else "view", original_name=f"step{number}", backend_suffix=_SUFFIX
+    )
     attrs.update(declaration="", call="")
     if kernel:
-        where = json.dumps(f"{kernel.name}, for {step.node.op} in {step.node.origin}")
+        where = json.dumps(f"{kernel.name}, for {step.purpose}")
         call = (step.call or registered(kind, "func_call")(attrs)).replace(NAME, kernel.name)
         if kernel.declaration.split()[0] == "cudaError_t":
             call = re.sub(rf"(?s)({kernel.name}\(.*\));", lambda m: f"check_launch({m[1]}, {where});", call)
@@ -81,7 +87,7 @@ def _bind(step: Step, kernel: Kernel | None, number: int) -> None:
 
 def write_container(lowering: Lowering, convs: Mapping[Problem, Kernel], folder: Path) -> Path:
     """Write the container's source, and the headers that it includes, into `folder`."""
-    graph: dict[object, None] = {}
+    graph: dict[Any, None] = {}
     # In the Program's order, in which every size is set before it is read.
     for step in lowering.steps:
         graph |= dict.fromkeys([*step.op._attrs["inputs"], *step.op._attrs["outputs"]])
@@ -92,8 +98,14 @@ def write_container(lowering: Lowering, convs: Mapping[Problem, Kernel], folder:
     transform.mark_param_tensor(tensors)
     transform.mark_special_views(tensors)
     transform.constant_folding([], str(folder), "")  # Weights are folded already, but its header must exist.
+    for tensor in tensors:  # Its plan would keep room for these too, though their memory is elsewhere.
+        if any(tensor._attrs[key] for key in ("is_input", "is_view_of", "has_output_aliases")):
+            tensor.size_bytes = lambda alignment=1: 0
     blob, constants, workspace = transform.memory_planning(tensors)
     codegen.gen_library_src(tensors, blob, constants, workspace, str(folder), lowering.outputs)
+    # The container uses nothing of CUTLASS, and without it is plain C++ that compiles in seconds.
+    header = folder / "cuda_device_functions.h"
+    header.write_text(re.sub(r'#include "cutlass/.*', "", header.read_text()))
     limits = json.dumps(json.dumps(lowering.index_limits))
     (folder / "container.cpp").write_text(_SOURCE.substitute(view=pointwise.VIEW, index_limits=limits))
     return folder / "container.cpp"

@@ -1,6 +1,7 @@
 """The user's AITemplate and the tools that it builds with, found without importing it."""
 
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -15,6 +16,7 @@ INSTALL = (
     "install it from https://github.com/facebookincubator/AITemplate#installation "
     f"(tested at commit {TESTED_COMMIT})"
 )
+REPLACE = f"pip uninstall aitemplate, then {INSTALL}"
 
 
 def package() -> Path | None:
@@ -26,6 +28,13 @@ def find() -> Path | None:
     """The package's folder, unless it is absent or is PyPI's unrelated project of that name."""
     folder = package()
     return folder if folder and (folder / "compiler/compiler.py").is_file() else None
+
+
+def placeholder() -> str | None:
+    """What is wrong, if the name is taken by the project on PyPI."""
+    if find() or not (package() or any(importlib.metadata.distributions(name="aitemplate"))):
+        return None
+    return "the `aitemplate` installed here is not AITemplate: on PyPI that name is an unrelated placeholder"
 
 
 def resource(name: str) -> Path:
@@ -62,6 +71,10 @@ def _version(program: str, pattern: str) -> str:
     return _number(done.stdout, pattern)
 
 
+def nvcc_version() -> str:
+    return _version(nvcc(), r"V(\d[\d.]*)")
+
+
 @cache
 def versions() -> dict[str, str]:
     def stated(path: Path, pattern: str) -> str:
@@ -71,7 +84,7 @@ def versions() -> dict[str, str]:
     assert folder
     cutlass = stated(resource("3rdparty/cutlass/CMakeLists.txt"), r"project\(CUTLASS VERSION ([\d.]+)")
     return {
-        "nvcc": _version(nvcc(), r"V(\d[\d.]*)"),
+        "nvcc": nvcc_version(),
         "gcc": _version(host_compiler(), r"(?m) (\d+\.\d+\.\d+)(?: |$)"),
         # AITemplate's wheel leaves out the one file that states CUTLASS's version.
         "CUTLASS": "as bundled with AITemplate" if cutlass == "unknown" else cutlass,
@@ -84,7 +97,12 @@ def digest() -> str:
     """Of AITemplate's generators and headers, whose version number does not change between commits."""
     folder, total = package(), hashlib.sha256()
     assert folder
-    for root in (folder / "backend", folder / "compiler", resource("static"), resource("3rdparty/cutlass/include")):
+    for root in (
+        folder / "backend",
+        folder / "compiler",
+        resource("static"),
+        resource("3rdparty/cutlass/include"),
+    ):
         for path in sorted(root.rglob("*")):
             if path.suffix in (".py", ".h", ".hpp", ".cuh", ".cpp", ".inl"):
                 total.update(path.read_bytes())

@@ -11,9 +11,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ait_diffusion.runtime.errors import BuildError
-
 from ait_diffusion.compile.backends.aitemplate.install import INSTALL
+from ait_diffusion.runtime.errors import BuildError
 
 NAME = "KERNEL_NAME"  # Stands for a function's name until its source is complete.
 

@@ -11,8 +11,8 @@ from aitemplate.compiler import ops
 from aitemplate.compiler.base import IntImm, IntVar, Operator, Tensor
 
 from ait_diffusion.compile.backends.aitemplate import kernels, pointwise
-from ait_diffusion.compile.backends.aitemplate.primitives import ACTIVATIONS, VECTOR
 from ait_diffusion.compile.backends.aitemplate.kernels import NAME, Kernel
+from ait_diffusion.compile.backends.aitemplate.primitives import ACTIVATIONS, VECTOR
 from ait_diffusion.compile.backends.aitemplate.tune import Problem
 from ait_diffusion.compile.graph.program import Node, Program
 from ait_diffusion.runtime.errors import BuildError
@@ -30,6 +30,10 @@ class Step:
     kernel: Kernel | Problem | None  # A convolution's is chosen by tuning, and a view has none.
     call: str | None = None  # By default AITemplate writes it.
     condition: str = "true"
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.node.op} in {self.node.origin or 'the model'}"
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,9 @@ class Lowering:
 
     def __init__(self, program: Program, interface: Interface, native: Mapping[str, int]) -> None:
         self.steps: list[Step] = []
-        self.index_limits: dict[str, int | str] = {}  # For each input of indices, the rows that it picks from.
+        self.index_limits: dict[
+            str, int | str
+        ] = {}  # For each input of indices, the rows that it picks from.
         self._dense: dict[tuple[str, int, int], Any] = {}
         self._count = 0
         self._node = next(iter(program.outputs.values()))
@@ -141,7 +147,9 @@ class Lowering:
             )
         return tensor
 
-    def _custom(self, inputs: Sequence[Any], shape: Sequence[Any], kernel: Kernel | None, **options: Any) -> Any:
+    def _custom(
+        self, inputs: Sequence[Any], shape: Sequence[Any], kernel: Kernel | None, **options: Any
+    ) -> Any:
         op = Operator()
         op._attrs.update(op="custom", inputs=list(inputs))
         op._set_depth()
@@ -154,7 +162,14 @@ class Lowering:
         return self._custom([tensor], shape, None, is_view_of=tensor)
 
     def _pointwise(
-        self, load: str, math: str, pixels: Sequence[Any], width: int, *operands: Value, s: float = 0, t: float = 0
+        self,
+        load: str,
+        math: str,
+        pixels: Sequence[Any],
+        width: int,
+        *operands: Value,
+        s: float = 0,
+        t: float = 0,
     ) -> Value:
         is_aligned = not width % VECTOR and all(x.is_aligned for x in operands if x.tensor.dtype() != "int64")
         kernel = pointwise.kernel(load, math, VECTOR if is_aligned else 1)
@@ -191,7 +206,9 @@ class Lowering:
         residual: Value | None = None,
         only_if_odd: Value | None = None,
     ) -> Value:
-        op, y = kernels.conv_op(self._tensor(x), weight, bias, residual and self._tensor(residual), stride, padding)
+        op, y = kernels.conv_op(
+            self._tensor(x), weight, bias, residual and self._tensor(residual), stride, padding
+        )
         sizes = tuple(map(self._native_size, x.pixels)), tuple(dim.value() for dim in weight.shape())
         self.steps.append(Step(op, self._node, Problem(*sizes, stride, padding, residual is not None)))
         if only_if_odd:
@@ -213,10 +230,14 @@ class Lowering:
         self.steps.append(Step(op, self._node, kernels.layer_norm(op)))
         return Value.whole(self._label(y))
 
-    def attention(self, q: Value, k: Value, v: Value, heads: int, scale: float, causal: bool = False) -> Value:
+    def attention(
+        self, q: Value, k: Value, v: Value, heads: int, scale: float, causal: bool = False
+    ) -> Value:
         q, k, v = (x if x.is_aligned else Value.whole(self._tensor(x)) for x in (q, k, v))
         size = q.width // heads
-        y = self._custom([q.tensor, k.tensor, v.tensor], [*q.pixels, IntImm(q.width)], kernels.attention(size))
+        y = self._custom(
+            [q.tensor, k.tensor, v.tensor], [*q.pixels, IntImm(q.width)], kernels.attention(size)
+        )
         step = self.steps[-1]
         # Heads that do not fit in registers accumulate in fp32 in the workspace.
         step.op._attrs["workspace"] = 2 * y.size_bytes() if size > 128 else 0
@@ -278,5 +299,7 @@ class Lowering:
     def upsample(self, x: Value, like: Value | None = None) -> Value:
         return self._enlarge("upsample", x, like, x.width, x)
 
-    def interleave(self, x: Value, phases: Value, edges: Value | None = None, like: Value | None = None) -> Value:
+    def interleave(
+        self, x: Value, phases: Value, edges: Value | None = None, like: Value | None = None
+    ) -> Value:
         return self._enlarge("interleave", x, like, phases.width // 4, phases, edges or phases)

@@ -15,19 +15,27 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ait_diffusion.compile import cache
+from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.backends.aitemplate.kernels import Kernel
-from ait_diffusion.compile.diagnostics import ToolFailure
+from ait_diffusion.compile.diagnostics import explain
 from ait_diffusion.runtime import paths
 
 
 class Nvcc:
-    def __init__(self, architecture: str, includes: Sequence[str], jobs: int, report: Callable[[str], None]) -> None:
-        self.jobs, self.report = jobs, report
+    def __init__(self, task: Task, includes: Sequence[str]) -> None:
+        self.module, self.jobs, self.report = task.name, task.target.jobs, task.report
+        architecture = task.target.architecture
         self._includes = [f"-I{folder}" for folder in (*includes, install.resource("static/include"))]
         self._flags = [
             f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}",
-            *("-std=c++17", "-w", "--expt-relaxed-constexpr", "-DNDEBUG", "-DCUTLASS_ENABLE_TENSOR_CORE_MMA=1"),
+            *(
+                "-std=c++17",
+                "-w",
+                "--expt-relaxed-constexpr",
+                "-DNDEBUG",
+                "-DCUTLASS_ENABLE_TENSOR_CORE_MMA=1",
+            ),
             "-Xcompiler=-fPIC,-fno-strict-aliasing,-fvisibility=hidden",
         ]
         self._folder = paths.cache() / "aitemplate"
@@ -58,7 +66,7 @@ class Nvcc:
 
     def link(self, inputs: Sequence[Path], library: Path) -> None:
         # Without -z defs a missing symbol would only show when the library is loaded.
-        self._run("the link", "-shared", "-Xlinker=-z,defs,-z,noexecstack,-s", "-o", library, *inputs)
+        self._run("the library", "-shared", "-Xlinker=-z,defs,-z,noexecstack,-s", "-o", library, *inputs)
 
     def _container(self, source: Path) -> Path:
         # It only launches kernels, and is very slow to optimise.
@@ -89,7 +97,14 @@ class Nvcc:
             time.sleep(0.05)
 
     def _run(self, what: str, *args: str | Path) -> None:
-        command = [install.nvcc(), "-ccbin", install.host_compiler(), *self._flags, *self._includes, *map(str, args)]
+        command = [
+            install.nvcc(),
+            "-ccbin",
+            install.host_compiler(),
+            *self._flags,
+            *self._includes,
+            *map(str, args),
+        ]
         with self._slot():
             start = time.monotonic()
             try:
@@ -105,6 +120,11 @@ class Nvcc:
             except OSError as error:
                 status, output = 127, f"nvcc fatal : cannot run {command[0]}: {error.strerror}"
         with suppress(OSError):  # The log may be on a full disk.
-            print(f"{what}: {time.monotonic() - start:.1f} s\n{shlex.join(command)}\n{output}", file=sys.stderr)
+            print(
+                f"{what}: {time.monotonic() - start:.1f} s\n{shlex.join(command)}\n{output}", file=sys.stderr
+            )
         if status:
-            raise ToolFailure(output, status, what, install.versions())
+            tools = ", ".join(f"{name} {version}" for name, version in install.versions().items())
+            raise explain(
+                self.module, output, None, exit_code=status, notes=[f"building {what}", f"with {tools}"]
+            )

@@ -99,7 +99,9 @@ def _conv(
         bias = Weight.of("pad", bias, 0, more_out)
     bias = bias or Weight.of("zeros", width + more_out)
     residual = residual and _padded(residual)
-    y = _beside(node, width + more_out, "conv", x=_padded(x), weight=weight, bias=bias, residual=residual, **args)
+    y = _beside(
+        node, width + more_out, "conv", x=_padded(x), weight=weight, bias=bias, residual=residual, **args
+    )
     return _beside(node, width, "channels", x=y, start=0, stop=width) if more_out else y
 
 

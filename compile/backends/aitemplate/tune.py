@@ -143,7 +143,11 @@ def choose_tiles(problems: Mapping[Problem, str], task: Task, nvcc: Nvcc) -> dic
     if not task.target.has_device:
         return {problem: guess(problem) for problem in problems}
     device = task.target.device
-    folder = paths.cache() / "aitemplate/profiles" / cache.make_key(torch.cuda.get_device_name(device), nvcc.key, TILES)
+    folder = (
+        paths.cache()
+        / "aitemplate/profiles"
+        / cache.make_key(torch.cuda.get_device_name(device), nvcc.key, TILES)
+    )
     files = {problem: folder / cache.make_key(problem) for problem in problems}
     tiles = {problem: file.read_text(errors="replace") for problem, file in files.items() if file.exists()}
     if missing := [problem for problem in problems if tiles.get(problem) not in TILES]:

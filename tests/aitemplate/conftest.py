@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ait_diffusion.compile.backends import Task, aitemplate
+from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime import host
+from ait_diffusion.runtime.manifest import Extent, ModuleSpec
+from tests.aitemplate.cases import SHAPES
+
+needs_nvcc = pytest.mark.skipif(not shutil.which(install.nvcc()), reason="needs nvcc")
+needs_aitemplate = pytest.mark.skipif(
+    not (install.find() and shutil.which(install.nvcc())),
+    reason=f"needs nvcc and AITemplate: {install.INSTALL}",
+)
+ARCHITECTURE = host.architecture(torch.device("cuda", 0)) if torch.cuda.is_available() else "sm_90"
+
+
+def make_task(folder, program=None, interface=None, architecture=ARCHITECTURE, tune=False):
+    size = Extent(min=8, max=8, native=8)
+    target = Target(
+        "aitemplate", torch.device("cuda", 0), architecture, size, size, 1, 8, jobs=4, has_device=tune
+    )
+    return Task("unet", program, interface, SHAPES[0], target, folder, print)
+
+
+def build_case(case, folder, **options):
+    """Write the module and its weights into `folder`, and return its specification."""
+    program = aitemplate.adapt(case.program())
+    interface = case.interface(program)
+    kernels = aitemplate.compile_module(make_task(folder, program, interface, **options), folder / "case.so")
+    save_file(
+        {k: v.half().contiguous() for k, v in case.weights(program).items()}, folder / "case.safetensors"
+    )
+    return ModuleSpec(**dict(interface), library="case.so", weights_file="case.safetensors", kernels=kernels)
