@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile.diagnostics import (
     FETCH_CUTLASS,
     INSTALL_COMPILER,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile.checkpoint import Checkpoint
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host

@@ -99,7 +99,7 @@ class AITemplateModule(Module):
                 raise BundleError(
                     f"{self._path} cannot start on {device}",
                     cause=str(error),
-                    fix="update the NVIDIA driver to one as new as the nvcc that `ait-diffusion inspect` shows",
+                    fix="install an NVIDIA driver as new as the nvcc that `ait-diffusion inspect` shows",
                 ) from None
             self._delete = weakref.finalize(
                 self, _delete, self._library, self._handle, allocator, os.getpid()
@@ -147,7 +147,7 @@ class AITemplateModule(Module):
                 raise ModuleError(f"{self.name}: {name} holds {wrong[0]}, and must be from 0 to {limit - 1}")
 
     def _order(self, side: str, prefix: str, specs: Mapping[str, TensorSpec]) -> list[str]:
-        """The names in the library's order, once their types and largest shapes are seen to be the manifest's."""
+        """The names in the library's order, if their types and largest shapes are the manifest's."""
         count, largest = c_size_t(), {name: span.max for name, span in self.spec.dims.items()}
         self._call(f"GetNum{side}s", byref(count))
         found = {}

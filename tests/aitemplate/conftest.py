@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile.backends import Task, aitemplate
-from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host
 from ait_diffusion.runtime.manifest import Extent, ModuleSpec

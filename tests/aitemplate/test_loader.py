@@ -16,8 +16,8 @@ from tests.aitemplate.conftest import build_case, needs_aitemplate
 
 pytestmark = [pytest.mark.slow, needs_aitemplate]
 CPU = torch.device("cpu")
-SUCCEED = """cudaGetDevice cudaDriverGetVersion cudaRuntimeGetVersion cudaEventCreateWithFlags cudaEventDestroy
-cudaDeviceGetAttribute cudaStreamCreateWithFlags cudaStreamDestroy __cudaGetKernel"""
+SUCCEED = """cudaGetDevice cudaDriverGetVersion cudaRuntimeGetVersion cudaEventCreateWithFlags
+cudaEventDestroy cudaDeviceGetAttribute cudaStreamCreateWithFlags cudaStreamDestroy __cudaGetKernel"""
 STAND_IN = (
     """
 #include <cstring>
@@ -29,7 +29,9 @@ int cudaLaunchKernel(void*, Size, Size, void**, long, long stream) {
   if (launches++ == fail_at) pending_error = 9;
   return 0;
 }
-int __cudaLaunchKernel(void* f, Size a, Size b, void** c, long d, long e) { return cudaLaunchKernel(f, a, b, c, d, e); }
+int __cudaLaunchKernel(void* f, Size a, Size b, void** c, long d, long e) {
+  return cudaLaunchKernel(f, a, b, c, d, e);
+}
 static long pushed;
 int __cudaPushCallConfiguration(Size, Size, long, long stream) { pushed = stream; return 0; }
 int __cudaPopCallConfiguration(Size*, Size*, long*, long* stream) { *stream = pushed; return 0; }

@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
+from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends import Task
-from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.backends.aitemplate.primitives import adapt as adapt
 from ait_diffusion.compile.target import Target
 

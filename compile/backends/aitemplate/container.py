@@ -30,7 +30,7 @@ static thread_local std::ostringstream last_error;
 #define LOG_TO_ERROR (last_error.str(""), last_error)
 #define LOG_TO_FATAL LOG_FATAL.stream()
 
-// It waits on the host for each run before the next, which a CUDA graph cannot capture. The stream orders them.
+// It waits on the host for each run before the next, which a CUDA graph cannot capture. Streams keep order.
 #define cudaEventRecord(...) cudaSuccess
 #define cudaEventQuery(...) cudaSuccess
 #define cudaEventSynchronize(...) cudaSuccess

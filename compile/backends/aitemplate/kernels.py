@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ait_diffusion.compile.backends.aitemplate.install import INSTALL
+from ait_diffusion.compile.aitemplate_install import INSTALL
 from ait_diffusion.runtime.errors import BuildError
 
 NAME = "KERNEL_NAME"  # Stands for a function's name until its source is complete.
@@ -37,7 +37,7 @@ def session() -> Iterator[Any]:
     for name in [name for name in os.environ if re.match("AIT_(?!DIFFUSION)|FORCE_PROFILE|TRICK_CI", name)]:
         del os.environ[name]
     os.environ["CI_FLAG"] = "CIRCLECI"  # Keeps its own profile database out of the user's home.
-    # Its ops look for a GPU unless told. It has one set of kernels from sm_80 on; nvcc picks the machine code.
+    # Its ops look for a GPU unless told. It has one set of kernels from sm_80 on, whatever nvcc targets.
     detection: Any = import_module("aitemplate.testing.detect_target")
     detection.IS_CUDA, detection.FLAG = True, "80"
     logging.getLogger("aitemplate").setLevel(logging.WARNING)

@@ -1,4 +1,4 @@
-"""An adapted Program as an AITemplate graph. Inside it every activation is [batch, height, width, channels]."""
+"""An adapted Program as an AITemplate graph, in which every activation has four axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -142,7 +142,7 @@ class Lowering:
         if (count := math.prod(dim.upper_bound() for dim in tensor.shape())) > MAX_ELEMENTS:
             raise BuildError(
                 f"{self._node.op} in {self._node.origin} is too large for AITemplate",
-                cause=f"at the largest size it has {count:,} elements, and kernels index up to {MAX_ELEMENTS:,}",
+                cause=f"it can have {count:,} elements, and kernels index up to {MAX_ELEMENTS:,}",
                 fix="build for a smaller --width, --height or --batch-size",
             )
         return tensor

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends import Task
-from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.backends.aitemplate.kernels import Kernel
 from ait_diffusion.compile.diagnostics import explain
 from ait_diffusion.runtime import paths

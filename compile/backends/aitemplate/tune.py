@@ -8,6 +8,7 @@ import ctypes
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -92,7 +93,7 @@ def _milliseconds(run: Callable[[], object]) -> float:
         graph.replay()
         event.record()
     events[-1].synchronize()
-    return min(before.elapsed_time(after) for before, after in zip(events, events[1:], strict=False))
+    return min(before.elapsed_time(after) for before, after in pairwise(events))
 
 
 def fastest(problem: Problem, purpose: str, probes: Mapping[str, Any]) -> str:
