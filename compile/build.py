@@ -49,6 +49,7 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     )
     out = settings.out or paths.bundles() / checkpoint.name
     check_destination(out)
+    checkpoint.check_stock_parts()
     target = make_target(settings, checkpoint, backend)
     components = [kind(checkpoint, target) for kind in COMPONENTS]
     at_once = _check_resources(components, target, out)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +145,19 @@ class Checkpoint:
             fix="choose a Stable Diffusion model",
         )
 
+    def check_stock_parts(self) -> None:
+        """Load the parts that run uncompiled, so that a slip in their files stops a build at its start."""
+        from transformers import CLIPImageProcessorPil, CLIPTokenizer
+
+        kinds = dict(
+            tokenizer=CLIPTokenizer, tokenizer_2=CLIPTokenizer, feature_extractor=CLIPImageProcessorPil
+        )
+        for part in filter(self.has, kinds):
+            with self._reading(part):
+                kinds[part].from_pretrained(self.folder / part)
+        with self._reading("scheduler"):
+            self._class("scheduler").from_config(read_json(self.folder / "scheduler/scheduler_config.json"))
+
     def _transformers_config(self, part: str) -> Any:
         return self._class(part).config_class.from_dict(read_json(self.folder / part / "config.json"))
 
@@ -157,6 +171,8 @@ class Checkpoint:
             raise
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
+            if isinstance(error.__context__, JSONDecodeError):
+                cause += f" {error.__context__}"
             raise CheckpointError(
                 f"cannot load the {part} of {self.source}",
                 cause=f"{type(error).__name__}: {cause}",

@@ -11,7 +11,11 @@ from PIL import Image
 from transformers import CLIPConfig, CLIPImageProcessorPil
 
 from ait_diffusion import Pipeline
+from ait_diffusion.compile import build as builder
 from ait_diffusion.compile.layouts import write_seeded
+from ait_diffusion.compile.progress import Progress
+from ait_diffusion.compile.settings import Settings
+from ait_diffusion.runtime.errors import CheckpointError
 from tests.conftest import build, cli
 from tests.editing import edit_weights
 from tests.stock import Stock, distance
@@ -91,3 +95,20 @@ def test_the_checker_can_be_left_out_at_build_time(checkpoint, narrow_bundle, tm
         result = pipe("a cat", output_type="np", **SMALL)
     assert result.nsfw_content_detected is None and result.images.any()
     assert not (bundle / "safety_checker").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "named"),
+    [
+        ("tokenizer/tokenizer_config.json", "{", "{,", "tokenizer"),
+        ("feature_extractor/preprocessor_config.json", "{", "{,", "line 1 column 2"),
+        ("scheduler/scheduler_config.json", "0.012", '"0.012"', "scheduler"),
+        ("model_index.json", "PNDMScheduler", "EulerScheduler", "EulerScheduler"),
+    ],
+)
+def test_a_slip_in_a_hand_edited_file_stops_the_build_at_once(checkpoint, tmp_path, file, old, new, named):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / file).write_text((folder / file).read_text().replace(old, new, 1))
+    with pytest.raises(CheckpointError, match=named):
+        builder.build(Settings(str(folder), out=tmp_path / "out", device="cpu"), Progress())
+    assert list(tmp_path.iterdir()) == [folder]
