@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from ait_diffusion.runtime.errors import (
     AitDiffusionError,
@@ -53,14 +53,17 @@ _KINDS: list[tuple[type[BaseException], str, int]] = [
 class HttpRequest(Options):
     """The options of a generation, and the form in which its images come back."""
 
-    response_format: Literal["png", "json"] | None = Field(None, description="png for one image, else json.")
     stream: bool = Field(False, description="Reply with lines of JSON: progress, then the result.")
+    response_format: Literal["png", "json"] | None = Field(None, description="png for one image, else json.")
 
-    @model_validator(mode="after")
-    def _png_holds_one_image(self) -> Self:
-        if self.response_format == "png" and (self.num_images_per_prompt > 1 or self.stream):
-            raise ValueError('response_format "png" holds one image and no progress; use "json"')
-        return self
+    @field_validator("response_format")
+    @classmethod
+    def _png_holds_one_image(cls, value: str | None, earlier: ValidationInfo) -> str | None:
+        if value == "png" and (
+            earlier.data.get("num_images_per_prompt", 1) > 1 or earlier.data.get("stream")
+        ):
+            raise ValueError('"png" holds one image and no progress; use "json"')
+        return value
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ class Ticket(Future[Result]):
     def advance(self, step: int, steps: int) -> None:
         self.progress = (step, steps)
         if self._on_progress:
-            self._on_progress(self)
+            try:
+                self._on_progress(self)
+            except Exception as error:  # one client's trouble must not stop the thread that serves all
+                self.end(error)
 
     def end(self, outcome: Result | BaseException) -> None:
         """Settle the ticket, unless a cancellation or another image's failure came first."""

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -174,7 +175,8 @@ class Service:
     ) -> None:
         try:
             start, png = time.monotonic(), io.BytesIO()
-            picture.image.save(png, "PNG", compress_level=1)
+            # On pictures with grain, searching for repeats takes half as long again and finds none.
+            picture.image.save(png, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
             for stage, seconds in {**times, "encode": time.monotonic() - start}.items():
                 self._record(metrics.STAGE_SECONDS, stage, seconds)
             self._record(metrics.IMAGES, str(picture.flagged).lower(), 1)

@@ -17,7 +17,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 import ait_diffusion
 from ait_diffusion.handlers import metrics
@@ -62,8 +61,7 @@ class Supervisor:
 
         def forget(_: object) -> None:
             shift.tickets.pop(number, None)
-            if ticket.cancelled():
-                shift.outbox.put((number, None))
+            shift.outbox.put((number, None))  # cancels it, if the child still has it
 
         ticket.add_done_callback(forget)
         return ticket
@@ -85,6 +83,8 @@ class Supervisor:
                     env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots))},
                     start_new_session=True,  # Ctrl-C is for the server, which then finishes its requests
                 )
+            if self._closed.is_set():  # `close` may have killed the previous child instead
+                self._child.kill()
             shift = self._shift
             writer = threading.Thread(target=_write, args=[shift, connection], daemon=True)
             try:
@@ -130,11 +130,13 @@ class Supervisor:
                     metrics.record_error(self._record, content)
                 return content
             elif ticket := shift.tickets.get(number):
-                ticket.advance(*content) if kind == "progress" else ticket.end(content)
+                if kind == "progress":
+                    ticket.advance(*content)
+                else:
+                    ticket.end(content)
 
 
 def _write(shift: _Shift, connection: Connection) -> None:
-    message: Any
     with suppress(OSError):  # the reader sees that the child is gone
         while message := shift.outbox.get():
             connection.send(message)

@@ -40,6 +40,7 @@ class Turns:
         self._max_batch = max_batch
         self._limits: dict[Hashable, int] = {}
         self._last_turn: dict[Hashable, float] = {}
+        self._turn = 0
         self._clock = 0.0  # steps that each request would have had
 
     def add(self, entries: list[Entry]) -> None:
@@ -64,10 +65,13 @@ class Turns:
             groups.setdefault(entry.job.batch_key, []).append(entry)
         if not groups:
             return []
-        key = min(list(groups)[:ACTIVE_SIZES], key=lambda key: self._last_turn.get(key, -1.0))
+        # A new size goes behind every other but the one that has just had its turn.
+        key = min(
+            list(groups)[:ACTIVE_SIZES], key=lambda key: self._last_turn.setdefault(key, self._turn - 0.5)
+        )
         batch = groups[key][: self._limits.get(key, self._max_batch)]
         self._clock += len(batch) / len({entry.ticket for entry in self.entries})
-        self._last_turn[key] = self._clock
+        self._last_turn[key] = self._turn = self._turn + 1
         return batch
 
     def make_room(self, batch: list[Entry]) -> bool:

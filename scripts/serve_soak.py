@@ -27,7 +27,7 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.paths import find_bundle
 from ait_diffusion.runtime.pipeline import Pipeline
 
-KINDS = 40  # distinct good requests, each drawn once by the Python API
+REPEATS = 10  # of each good request, on average; the Python API draws each once
 BAD = [
     {"width": 80_000},
     {"steps": 3},
@@ -68,10 +68,10 @@ def is_right(body: bytes, expected: list[Image.Image]) -> bool:
 @click.option("--kill", is_flag=True, help="Kill a worker a third of the way through.")
 def main(name: str | None, count: int, concurrency: int, kill: bool) -> None:
     bundle, rng = Bundle.open(find_bundle(name)), random.Random(0)
-    kinds = [good_request(rng, bundle) for _ in range(KINDS)]
+    kinds = [good_request(rng, bundle) for _ in range(count // REPEATS)]
     with Pipeline.load(bundle.path) as pipe:
         expected = [pipe(**values).images for values in kinds]
-    chosen = [rng.randrange(KINDS) for _ in range(count)]
+    chosen = [rng.randrange(len(kinds)) for _ in range(count)]
     requests = [{**kinds[kind], **(rng.choice(BAD) if i % 10 == 9 else {})} for i, kind in enumerate(chosen)]
     replies: list[tuple[int, int, bytes, float]] = []
     memory: list[int] = []

@@ -40,7 +40,7 @@ class Arguments(BaseModel):
     name: str = "sd"
     auth: bool = True  # require the key in $AIT_DIFFUSION_API_KEY
     min_replicas: int = Field(1, ge=0)
-    max_replicas: int = Field(1, ge=1)
+    max_replicas: int = Field(8, ge=1)
 
 
 class Replica:

@@ -19,12 +19,11 @@ from ait_diffusion.handlers import metrics, protocol
 from ait_diffusion.handlers.protocol import HttpRequest, Reply, Ticket
 from ait_diffusion.handlers.service import Service
 from ait_diffusion.handlers.torchserve import frontend
-from ait_diffusion.runtime.errors import RequestError
 
 # New requests come only with a call, so a call lasts at most a few times what the last one cost.
 POLL_SECONDS = (0.01, 0.2)
 POLL_COST_RATIO = 5
-ABANDONED_SECONDS = 1.0
+IDLE_SECONDS, ABANDONED_SECONDS = 1.0, 5.0
 MORE = "ts_stream_next"
 
 
@@ -52,14 +51,15 @@ class Handler:
         self._ended = threading.Event()
         self._returned: float | None = None
         self._keeper: object = None
-        self._watchdog: threading.Timer | None = None
+        self._called = threading.Event()
+        self._watchdog: threading.Thread | None = None
         self._lock = frontend.IdleLock(folder)
         self._lock.idle()
 
     def handle(self, rows: list[dict[str, Any]]) -> list[bytes]:
         called = time.monotonic()
         if self._watchdog:
-            self._watchdog.cancel()
+            self._called.set()
             self._watchdog.join()
         self._lock.busy()
         self._keeper = self._keeper or frontend.outlive(self._context.cl_socket)
@@ -84,7 +84,8 @@ class Handler:
         if not self._open:
             self._lock.idle()
         elif all(entry.streaming for entry in self._open.values()):
-            self._watchdog = threading.Timer(ABANDONED_SECONDS, self._abandon)
+            self._called.clear()
+            self._watchdog = threading.Thread(target=self._watch, daemon=True)
             self._watchdog.start()
         self._returned = time.monotonic() if self._open else None
         return self._send(rows, replies, replace_worker=fault is not None)
@@ -95,7 +96,7 @@ class Handler:
             # HTTP calls the payload "body", and gRPC clients call it "data".
             body = bytes(row.get("body") or row.get("data", b""))
             request = HttpRequest.parse(protocol.read_body(body, str(headers.get("content-type", ""))))
-        except RequestError as error:
+        except Exception as error:  # one that escaped would fail every open request
             metrics.record_error(self._record, error)
             return protocol.failure(error)
         ticket = self._service.submit(request)
@@ -142,11 +143,13 @@ class Handler:
         context.stopping_criteria = [lambda _: None] * len(rows)
         return [replies[index].body if index in replies else b"" for index in range(len(rows))]
 
-    def _abandon(self) -> None:
-        """No call came, so every open stream has lost its client and the front end is idle."""
-        for entry in self._open.values():
-            entry.ticket.cancel()
-        self._lock.idle()
+    def _watch(self) -> None:
+        """When the last open stream loses its client, the only sign is that no call comes."""
+        if not self._called.wait(IDLE_SECONDS):
+            self._lock.idle()
+        if not self._called.wait(ABANDONED_SECONDS - IDLE_SECONDS):
+            for entry in self._open.values():
+                entry.ticket.cancel()
 
     def _record(self, metric: metrics.Metric, label: str, value: float) -> None:
         self._metrics[metric].add_or_update(value, [self._context.model_name, label])

@@ -174,6 +174,7 @@ def test_no_stream_of_short_requests_starves_a_long_one(steps, key, rivals):
             entry.job.step += 1
             if entry.job.step == entry.job.steps:
                 turns.entries.remove(entry)
+        turns.prune()
     assert long.job.step == steps
 
 
