@@ -28,7 +28,7 @@ from ait_diffusion.runtime.paths import find_bundle
 from ait_diffusion.runtime.pipeline import Pipeline
 
 REPEATS = 10  # of each good request, on average; the Python API draws each once
-BAD = [
+BAD: list[dict[str, Any]] = [
     {"width": 80_000},
     {"steps": 3},
     {"seed": "1"},

@@ -7,6 +7,8 @@ import click
 
 from ait_diffusion.cli.common import bundle_option
 
+LOOPBACK_ONLY = "--http-address 127.0.0.1 --grpc-address 127.0.0.1 --metrics-address 127.0.0.1"
+
 
 @click.command("package")
 @bundle_option
@@ -30,7 +32,9 @@ def command(bundle: str | None, server: str, output: Path, name: str | None) -> 
         if server == "triton":
             models = repository.package(opened, output, name or "sd")
             click.echo(f"Wrote the models {' and '.join(models)} to {output}. To serve them:")
-            click.echo(f"  tritonserver --model-repository {shlex.quote(str(output.resolve()))}")
+            click.echo(
+                f"  tritonserver --model-repository {shlex.quote(str(output.resolve()))} {LOOPBACK_ONLY}"
+            )
         else:
             config = archive.package(opened, output, name)
             click.echo(f"Wrote {output}; its server configuration is {config}. To serve it, in that folder:")

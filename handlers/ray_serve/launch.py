@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import re
 import secrets
 from contextlib import ExitStack
 from typing import Self
@@ -75,9 +76,10 @@ class RayServe:
             )
             try:
                 serve.run(build(arguments), name=self.name, logging_config={"enable_access_log": False})
-            except RuntimeError as error:  # it holds the replica's traceback, which ends with the message
-                message = str(error).rpartition("ait_diffusion.runtime.errors.")[2].partition(": ")[2]
-                raise AitDiffusionError(f"a worker could not start: {message.strip()}") from None
+            except RuntimeError:  # the status holds the replica's traceback, which ends with the message
+                trace = serve.status().applications[self.name].deployments[self.name].message
+                message = re.split(r"(?m)^ait_diffusion\.runtime\.errors\.\w+: ", trace)[-1].strip()
+                raise AitDiffusionError(f"a worker could not start: {message}") from None
             self._stack = stack.pop_all()
         return self
 

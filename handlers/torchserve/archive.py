@@ -59,7 +59,7 @@ def model_files(bundle: Bundle, name: str) -> dict[str, Path | str]:
     }
 
 
-def server_files(stem: str, name: str, model: str, ports: tuple[int, int, int]) -> dict[str, str]:
+def server_files(stem: str, model: str, ports: tuple[int, int, int]) -> dict[str, str]:
     """The configuration for a TorchServe that runs in the folder that holds these files and `model`."""
     addresses = zip(("inference", "management", "metrics"), ports, strict=True)
     settings = {
@@ -67,7 +67,7 @@ def server_files(stem: str, name: str, model: str, ports: tuple[int, int, int]) 
         "grpc_inference_port": 0,  # gRPC cannot be switched off; 0 takes any free loopback port
         "grpc_management_port": 0,
         "model_store": ".",
-        "load_models": f"{name}={model}",
+        "load_models": model,
         "allowed_urls": "none",
         "token_expiration_min": 365 * 24 * 60,
         "max_request_size": MAX_BODY_BYTES,
@@ -131,7 +131,7 @@ def package(bundle: Bundle, output: Path, name: str | None = None) -> Path:
         check_archive(draft)
         draft.replace(output)
     # An operator edits these files, so those that exist are kept.
-    files = server_files(stem, name, output.name, (8080, 8081, 8082))
+    files = server_files(stem, output.name, (8080, 8081, 8082))
     write_folder(
         {file: text for file, text in files.items() if not (output.parent / file).exists()}, output.parent
     )

@@ -96,7 +96,7 @@ class TorchServe:
             model = "model.mar"
             (self.folder / model).symlink_to(self._model.resolve())
         inference, management, metrics = self._ports
-        config = archive.server_files("server", self.name, model, (inference, management, metrics))
+        config = archive.server_files("server", model, (inference, management, metrics))
         write_folder(config, self.folder)
 
         environment = {**os.environ, **java_environment(), entry.ERROR_FILE: str(self.folder / "error")}

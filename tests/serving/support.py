@@ -111,21 +111,32 @@ def start_cli(home, *arguments, **pipes):
     return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE, **pipes)
 
 
+def failed_serve(home, *arguments):
+    """The exit status and the messages of a `serve` that must not start."""
+    with start_cli(home, "serve", "--port", 0, *arguments, stderr=subprocess.PIPE) as process:
+        try:
+            output, errors = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert "Ready" not in output
+    return process.returncode, errors
+
+
 @contextmanager
 def serving(home, *arguments):
     """`ait-diffusion serve`, known only by what it prints. It must stop cleanly and leave nothing running."""
     with start_cli(home, "serve", "--port", 0, *arguments) as process:
         try:
-            lines = [process.stdout.readline() for _ in range(4)]
-            assert lines[0].startswith("Ready"), lines
-            curl = shlex.split(lines[3])
+            assert any(line.startswith("Ready") for line in process.stdout)
+            log, metrics, curl = (process.stdout.readline().strip() for _ in range(3))
+            curl = shlex.split(curl)
             yield SimpleNamespace(
                 process=process,
                 curl=curl,
                 url=curl[-1],
                 headers=dict(word.split(": ") for word in curl if word.startswith("Authorization")),
-                log=Path(lines[1].split(maxsplit=1)[1].strip()),
-                metrics=lines[2].split()[1],
+                log=Path(log.split(maxsplit=1)[1]),
+                metrics=metrics.split()[1],
             )
             started = descendants(process.pid)
         finally:

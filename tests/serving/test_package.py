@@ -1,6 +1,5 @@
 import shutil
 import socket
-import subprocess
 import zipfile
 
 import pytest
@@ -12,7 +11,7 @@ from ait_diffusion.handlers.torchserve import archive
 from ait_diffusion.handlers.torchserve.launch import TorchServe
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError, BundleError, RequestError
-from tests.serving.support import PATIENCE, start_cli
+from tests.serving.support import failed_serve
 
 
 def test_the_archive_holds_the_bundle_and_the_runtime_but_no_compiler(bundle, tmp_path):
@@ -32,7 +31,7 @@ def test_the_archive_holds_the_bundle_and_the_runtime_but_no_compiler(bundle, tm
     } <= names
     assert not [name for name in names if name.startswith("ait_diffusion/compile")]
     assert archive.check_archive(tmp_path / "art.mar") == "art"
-    assert "load_models=art=art.mar\n" in (tmp_path / "art.properties").read_text()
+    assert "load_models=art.mar\n" in (tmp_path / "art.properties").read_text()
 
 
 def test_packaging_again_keeps_the_operators_configuration(bundle, tmp_path):
@@ -95,11 +94,7 @@ def test_serve_exits_with_one_message_when_a_worker_cannot_start(bundle, tmp_pat
     files = archive.model_files(bundle, "sd")
     del files["ait_diffusion/runtime/options.py"]
     archive.write_archive(files, tmp_path / "sd.mar")
-    process = start_cli(tmp_path, "serve", "--mar", tmp_path / "sd.mar", "--port", 0, stderr=subprocess.PIPE)
-    try:
-        output, errors = process.communicate(timeout=PATIENCE)
-    finally:
-        process.kill()
-    assert (process.returncode, output) == (1, "")
+    status, errors = failed_serve(tmp_path, "--mar", tmp_path / "sd.mar")
+    assert status == 1
     assert errors.count("error: ") == 1 and "ait_diffusion.runtime.options" in errors
     assert "Traceback" not in errors

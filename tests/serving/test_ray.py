@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -18,6 +19,7 @@ from tests.serving.support import (
     alive,
     assert_same,
     descendants,
+    failed_serve,
     metric,
     post,
     serving,
@@ -103,3 +105,11 @@ def test_killing_a_replica_under_load_loses_only_its_requests(server, expected):
     pictures = [body for status, body in replies.values() if status == 200]
     assert_same(pictures, expected(QUICK) * len(pictures))
     until(lambda: not alive(workers[0]) and len(descendants(server.process.pid, "handlers.worker")) == 2)
+
+
+def test_serve_exits_with_one_message_when_a_replica_cannot_start(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", RAY_TOKEN)
+    damaged = next(shutil.copytree(bundle.path, tmp_path / "bundle").rglob("*.so"))
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    status, errors = failed_serve(tmp_path, "--server", "ray", "--bundle", tmp_path / "bundle")
+    assert status == 1 and f"{damaged.name} does not match" in errors and "Traceback" not in errors
