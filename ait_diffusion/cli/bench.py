@@ -97,7 +97,10 @@ def command(
     from ait_diffusion.compile.checkpoint import resolve
 
     peers = tuple(peer for peer in peers if peer != "none")
-    source = {"model": model or manifest.source, "revision": None if model else manifest.revision}
+    source: dict[str, Any] = {
+        "model": model or manifest.source,
+        "revision": None if model else manifest.revision,
+    }
     checkpoint = resolve(**source, safety_checker=manifest.safety_checker) if peers or profile else None
     machine = describe_machine(where)
     rows: Iterable[Any] = compare(bundles, checkpoint, peers, parsed, where, rounds)

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import split_heads
-from ait_diffusion.compile.kernels.launch import Gpu, Tiled, await_inputs, ceil_div, launch
+from ait_diffusion.compile.kernels.launch import Gpu, Tiled, await_inputs, ceil_div, fetch_ahead, launch
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def aitd_attention(
-    out, q, k, v, kt, kt2, vt, vt2, queries, keys, q_stride, k_stride, v_stride, out_stride,
+    out, ahead, ahead_bytes, q, k, v, kt, kt2, vt, vt2, queries, keys, q_stride, k_stride, v_stride, out_stride,
     SCALE: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, D2: tl.constexpr, DV: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -78,6 +78,7 @@ def aitd_attention(
     acc, acc2 = tl.zeros((BM, DV), tl.float32), tl.zeros((BM, max(D2, 16)), tl.float32)
     peak, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
 
+    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     query = _columns(q_rows, rows < queries, 0, D, SIZE)
     query2 = _columns(q_rows, rows < queries, D, D2, SIZE) if D2 > 0 else query

@@ -9,7 +9,7 @@ they hold the value and the gate.
 import triton
 import triton.language as tl
 
-from ait_diffusion.compile.kernels.launch import await_inputs
+from ait_diffusion.compile.kernels.launch import await_inputs, fetch_ahead
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def _accumulate(
 
 @triton.jit(do_not_specialize=["B", "H", "W", "out_height", "out_width", "tiles"])
 def aitd_product(
-    out, out2, residual2, x, weight, weight2, first, first_weight, first_weight2, second, second_weight, second_weight2,
+    out, ahead, ahead_bytes, out2, residual2, x, weight, weight2, first, first_weight, first_weight2, second, second_weight, second_weight2,
     bias, channel_bias, residual, B, H, W, out_height, out_width, tiles, N, C, first_C, second_C, bias_stride,
     TAPS: tl.constexpr, PHASES: tl.constexpr, ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr, TILED: tl.constexpr,
     TB: tl.constexpr, TH: tl.constexpr, TW: tl.constexpr,
@@ -160,6 +160,7 @@ def aitd_product(
 
     acc = tl.zeros((TB * TH * TW, BN), tl.float32)
     acc2 = tl.zeros((TB * TH * TW, max(BN2, 16)), tl.float32)
+    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     acc, acc2 = _accumulate(
         acc, acc2, x, weight, weight2, C, image, top, left, weight_n, n2, split, parts,
@@ -235,7 +236,7 @@ def aitd_product(
 
 @triton.jit(do_not_specialize=["M", "image_pixels", "tiles"])
 def aitd_sum_splits(
-    out, parts, bias, channel_bias, residual, M, image_pixels, tiles, N, bias_stride,
+    out, ahead, ahead_bytes, parts, bias, channel_bias, residual, M, image_pixels, tiles, N, bias_stride,
     ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """out [M, N] from parts [splits, M, N]. The order of the sum is fixed, so results repeat exactly."""
@@ -244,6 +245,7 @@ def aitd_sum_splits(
     mask = (pixels < M)[:, None] & (columns < N)[None, :]
     images = pixels // tl.cast(image_pixels, tl.int32)
     y = tl.zeros((BM, BN), tl.float32)
+    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     for split in tl.static_range(SPLITS):
         y += tl.load(parts + (split * M + pixels[:, None]) * N + columns[None, :], mask & (split < splits), 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 import triton
@@ -22,7 +23,7 @@ BATCH_SHARE = 0.3  # What 1% of a batch's time counts for, beside 1% of a single
 
 
 def describe_gpu(device: torch.device) -> Gpu:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import sympy
@@ -69,7 +69,9 @@ def _lower(number: int, tensors: list[Any], sizes: list[Any], shape: list[Any]) 
     out = lowering.empty_strided(shape, None, dtype=launch.out.dtype, device=tensors[0].get_device())
     args = launch.args | dict(zip(_sizes(launch), sizes[3:], strict=True))
     args |= {name: out for name in OUTPUTS if args.get(name) is not None}
-    for name, tensor, node in zip(_inputs(launch), tensors, V.graph.current_node.args[1], strict=True):
+    for name, tensor, node in zip(
+        _inputs(launch), tensors, cast(Any, V.graph.current_node.args[1]), strict=True
+    ):
         laid_out = ir.ExternKernel.require_exact_strides(tensor, node.meta["val"].stride())
         args[name] = laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
     ir.UserDefinedTritonKernel(

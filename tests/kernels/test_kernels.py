@@ -1,0 +1,94 @@
+"""Each kernel against its reference, in Triton's interpreter and on a GPU, and compiled for GPUs not here."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ait_diffusion.compile.kernels.candidates import KERNELS, candidates
+from ait_diffusion.compile.kernels.launch import record
+from ait_diffusion.compile.kernels.offline import compile_all, compile_launch, distinct
+from ait_diffusion.compile.kernels.trial import Trial
+from ait_diffusion.compile.kernels.tuning import describe_gpu
+from ait_diffusion.runtime.cuda_graph import OVERLAP_MARK
+from tests.kernels.shapes import A100, H100, SITES
+
+
+def launches(site, gpu, device="meta"):
+    args = site.shapes(device)
+    return [each for option in KERNELS[site.op].candidates(gpu, **args) for each in record(option, **args)]
+
+
+@pytest.mark.parametrize("configurations", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_kernels_match_their_references_in_the_interpreter(configurations):
+    command = [sys.executable, "-m", "tests.kernels.interpreted", str(configurations)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {name: [] for name in [*SITES, "large mean"]}
+
+
+def check_compiled(launch, gpu):
+    kernel = compile_launch(launch, gpu.capability)
+    ptx = kernel.asm["ptx"]
+    assert kernel.metadata.shared <= gpu.shared_memory
+    assert kernel.metadata.global_scratch_size == 0
+    assert kernel.metadata.name.startswith(OVERLAP_MARK)
+    if launch.kernel.__name__ in ("aitd_product", "aitd_attention"):
+        assert ("wgmma.mma_async" if gpu.hopper else "mma.sync") in ptx
+    if gpu.hopper:  # It may be launched early, so nothing may be read before it has waited.
+        before, waits, _ = ptx.partition("griddepcontrol.wait")
+        assert waits
+        assert not any(read in before for read in ("ld.global", "cp.async.c", "cp.async.bulk.tensor"))
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "name", ["conv with shortcuts", "geglu", "upsample to odd", "group norm", "layer norm", "attention 40"]
+)
+def test_kernels_compile_within_shared_memory(name, gpu):
+    check_compiled(launches(SITES[name], gpu)[0], gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "name", ["linear", "geglu", "conv to pixels", "attention 160", "prompt attention 160", "attention 512"]
+)
+def test_every_configuration_compiles_within_shared_memory(name, gpu):
+    every = distinct(launches(SITES[name], gpu), gpu.capability)
+    assert every
+    for launch in every:
+        check_compiled(launch, gpu)
+
+
+def test_a_wrong_candidate_does_not_match():
+    site = SITES["linear"]
+    trial, (library, *_) = Trial(site, "cpu"), candidates(site.op, H100, site.shapes())
+
+    def one_element_off(**args):
+        y = library(**args)
+        y[-1, -1, -1, -1] += 1
+        return y
+
+    assert trial.matches(library)
+    assert not trial.matches(one_element_off)
+    assert not trial.matches(lambda **args: library(**args | {"bias": None}))
+
+
+def test_what_the_kernels_cannot_do_is_left_to_the_libraries():
+    conv, attention = SITES["conv with residual"].shapes(), SITES["attention 64"].shapes()
+    for op, args in (("conv", conv | {"stride": 2}), ("attention", attention | {"causal": True})):
+        assert {option.kind for option in candidates(op, H100, args)} == {"library"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SITES)
+def test_kernels_match_their_references_on_the_gpu(name):
+    site, gpu = SITES[name], describe_gpu(torch.device("cuda"))
+    compile_all(launches(site, gpu), gpu.capability, len(os.sched_getaffinity(0)), lambda _: None)
+    trial, options = Trial(site, "cuda"), list(KERNELS[site.op].candidates(gpu, **site.shapes()))
+    assert options
+    assert [option for option in options if not trial.matches(option)] == []
