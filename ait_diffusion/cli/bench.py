@@ -12,7 +12,7 @@ import click
 from ait_diffusion.bench.cases import PEERS, Case
 from ait_diffusion.cli.common import device_option, json_option
 from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
 from ait_diffusion.runtime.paths import find_bundle
 
 HEADINGS = ("CLIP ms", "step ms", "VAE ms", "call ms", "first s", "memory GB", "difference")
@@ -46,6 +46,25 @@ def _print_profile(lines: Iterable[Any]) -> None:
         click.echo(f"{line.module:5} {line.kernel:71}{line.launches:9.0f}{line.time_us:9.0f}{floor:>9}")
 
 
+def _bench_server(
+    url: str, cases: tuple[str, ...], count: int, concurrency: int, key: str | None, as_json: bool
+) -> None:
+    """Send the cases in turn, each request with its own seed. A case with no size gets the model's own."""
+    from ait_diffusion.handlers.load import measure_server
+
+    kinds = [Case.parse(text, 0, 0).options for text in cases]
+    kinds = [kind | {side: kind[side] or None for side in ("width", "height")} for kind in kinds]
+    requests = [kinds[seed % len(kinds)] | {"seed": seed} for seed in range(count)]
+    report = measure_server(url, requests, concurrency=concurrency, key=key)
+    if as_json:
+        click.echo(json.dumps(report, indent=1))
+    elif report["p50_ms"]:
+        line = "{images_per_second:.2f} images/s, p50 {p50_ms:.0f} ms, p99 {p99_ms:.0f} ms"
+        click.echo(f"{count} requests at concurrency {concurrency}: {line.format(**report)}")
+    if failed := count - report["statuses"].get(200, 0):
+        raise AitDiffusionError(f"{failed} of {count} requests failed", cause=report["first_error"])
+
+
 @click.command("bench")
 @click.option("--bundle", "names", multiple=True, help="A bundle to time; repeat it for several.")
 @click.option("--model", help="The checkpoint for the peers.  [default: the first bundle's]")
@@ -64,6 +83,12 @@ def _print_profile(lines: Iterable[Any]) -> None:
     "--rounds", type=click.IntRange(1, 15), default=3, show_default=True, help="Timings per median."
 )
 @click.option("--profile", is_flag=True, help="Time each GPU kernel beside its floor, instead.")
+@click.option("--server", metavar="URL", help="Load a running server's /predictions/NAME, instead.")
+@click.option(
+    "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="With --server."
+)
+@click.option("--requests", type=click.IntRange(1), default=100, show_default=True, help="With --server.")
+@click.option("--key", envvar="AIT_DIFFUSION_API_KEY", show_envvar=True, help="The server's key.")
 @json_option
 def command(
     names: tuple[str, ...],
@@ -74,11 +99,19 @@ def command(
     cases: tuple[str, ...],
     rounds: int,
     profile: bool,
+    server: str | None,
+    concurrency: int,
+    requests: int,
+    key: str | None,
     as_json: bool,
 ) -> None:
     """Time each module and the whole call, beside diffusers."""
     for text in cases:
         Case.parse(text, 0, 0)
+    if server:
+        if names or model or seeded or device or profile:
+            raise click.UsageError("--server takes no --bundle, --model, --seeded, --device or --profile")
+        return _bench_server(server, cases, requests, concurrency, key, as_json)
     if seeded:
         folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
         bundles = [_seeded_bundle(seeded, Path(folder), device)]

@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from ait_diffusion.cli.bench import command as bench
 from ait_diffusion.handlers.load import measure_server
 from ait_diffusion.handlers.protocol import MAX_BODY_BYTES
 from ait_diffusion.handlers.torchserve import archive
+from ait_diffusion.runtime.errors import AitDiffusionError
 from tests.serving.support import (
     ENDLESS,
     PATIENCE,
@@ -132,3 +135,12 @@ def test_the_load_generator_and_the_metrics_agree(server):
     for stage in ("queue", "denoise", "decode", "encode"):
         assert metric(server.metrics, "ait_stage_seconds_count", f'stage="{stage}"') >= 8
     assert metric(server.metrics, "ait_steps_total", 'batch_size="1"') > 0
+
+
+def test_bench_reports_on_a_server_and_fails_when_requests_do(server):
+    arguments = ["--server", server.url, "--case", "steps=2", "--requests", "4", "--concurrency", "2"]
+    key = server.headers["Authorization"].removeprefix("Bearer ")
+    result = CliRunner().invoke(bench, arguments, env={"AIT_DIFFUSION_API_KEY": key})
+    assert result.exit_code == 0 and "images/s, p50" in result.output
+    with pytest.raises(AitDiffusionError, match=r"(?s)4 of 4 requests failed.*Token"):
+        CliRunner().invoke(bench, [*arguments, "--key", "wrong"], catch_exceptions=False)
