@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -89,6 +89,10 @@ class Ticket(Future[Result]):
                 self._on_progress(self)
             except Exception as error:  # one client's trouble must not stop the thread that serves all
                 self.end(error)
+
+    def when_ended(self, callback: "Callable[[Ticket], object]") -> None:
+        """The callback must not hold the ticket: the cycle would keep its images until a full collection."""
+        self.add_done_callback(cast(Any, callback))
 
     def end(self, outcome: Result | BaseException) -> None:
         """Settle the ticket, unless a cancellation or another image's failure came first."""

@@ -41,6 +41,14 @@ class _Request:
     pictures: dict[int, tuple[bytes, int, bool]] = field(default_factory=dict)
 
 
+def _check_pixels(count: int, width: int, height: int) -> None:
+    if count * width * height > MAX_PIXELS:
+        raise RequestError(
+            f"{count} images of {width}x{height} are more than the {MAX_PIXELS} pixels of one request",
+            fix="ask for fewer or smaller images",
+        )
+
+
 class Service:
     """Owns a pipeline and answers requests from any thread.
 
@@ -81,10 +89,11 @@ class Service:
     def submit(self, options: Options, on_progress: Callable[[Ticket], object] | None = None) -> Ticket:
         """Start a request. Every failure, a refusal included, arrives through the ticket."""
         ticket = Ticket(on_progress)
-        ticket.add_done_callback(lambda _: self._ended(ticket))
+        ticket.when_ended(self._ended)
         try:
-            self._check(options)
             jobs = self._pipe.start(options)
+            _check_pixels(len(jobs), *jobs[0].request.size)
+            loras = getattr(options, "loras", None) or None
             request = _Request(time.monotonic(), sum(job.steps for job in jobs), len(jobs))
             ticket.progress = (0, request.steps)
             with self._changed:
@@ -93,7 +102,7 @@ class Service:
                 if len(self._requests) >= MAX_REQUESTS:
                     raise BusyError(f"the worker already holds {MAX_REQUESTS} requests", fix="retry later")
                 self._requests[ticket] = request
-                self._arrivals.append([Entry(ticket, index, job) for index, job in enumerate(jobs)])
+                self._arrivals.append([Entry(ticket, index, job, loras) for index, job in enumerate(jobs)])
                 self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
                 self._changed.notify()
         except Exception as error:
@@ -111,15 +120,6 @@ class Service:
         self._pipe.close()
         if self._gpu:
             self._gpu.release()
-
-    def _check(self, options: Options) -> None:
-        width, height = self._pipe.bundle.check_size(options.width, options.height)
-        count = options.num_images_per_prompt
-        if count * width * height > MAX_PIXELS:
-            raise RequestError(
-                f"{count} images of {width}x{height} are more than the {MAX_PIXELS} pixels of one request",
-                fix="ask for fewer or smaller images",
-            )
 
     def _run(self) -> None:
         while not self.fault and self._take_turn():

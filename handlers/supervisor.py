@@ -63,7 +63,7 @@ class Supervisor:
             shift.tickets.pop(number, None)
             shift.outbox.put((number, None))  # cancels it, if the child still has it
 
-        ticket.add_done_callback(forget)
+        ticket.when_ended(forget)
         return ticket
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ class Entry:
     ticket: Ticket
     index: int
     job: "Job"
+    weights: object = None  # images that need other weights cost a swap to switch between
     due: float = 0.0
     started: float | None = None
     waits_for: set[Ticket] | None = field(default=None, repr=False)  # after running out of memory
@@ -32,7 +33,8 @@ class Turns:
     """Fair queueing: images run in the order in which they would end if requests shared the device evenly.
 
     A short request so overtakes a long one, equal ones run in order of arrival and hold no memory while
-    they wait, and none starves. Images that cannot share a UNet call take steps in turn.
+    they wait, and none starves. Images that cannot share a UNet call take steps in turn, unless they need
+    other weights: a swap costs many steps, so those wait until they are first in the order.
     """
 
     def __init__(self, max_batch: int) -> None:
@@ -59,10 +61,12 @@ class Turns:
     def next(self) -> list[Entry]:
         """One image that is ready to decode, else a batch to step, else nothing."""
         groups: dict[Hashable, list[Entry]] = {}
-        for entry in filter(Entry.ready, self.entries):
+        ready = list(filter(Entry.ready, self.entries))
+        for entry in ready:
             if entry.job.done:
                 return [entry]
-            groups.setdefault(entry.job.batch_key, []).append(entry)
+            if entry.weights == ready[0].weights:
+                groups.setdefault(entry.job.batch_key, []).append(entry)
         if not groups:
             return []
         # A new size goes behind every other but the one that has just had its turn.

@@ -31,7 +31,7 @@ def main(connection: Connection) -> None:
             send(("outcome", number, tickets.pop(number).outcome()))
 
         tickets[number] = service.submit(options, lambda ticket: send(("progress", number, ticket.progress)))
-        tickets[number].add_done_callback(finish)
+        tickets[number].when_ended(finish)
 
     bundle, gpu_index = connection.recv()
     try:

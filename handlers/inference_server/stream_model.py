@@ -79,8 +79,7 @@ class TritonPythonModel:
         except RequestError as error:
             metrics.record_error(self._record, error)
             return finish(error)
-        ticket = self._service.submit(options, advance)
-        ticket.add_done_callback(lambda _: finish(ticket.outcome()))
+        self._service.submit(options, advance).when_ended(lambda ticket: finish(ticket.outcome()))
 
     def _options(self, request: Any) -> Options:
         values = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}

@@ -100,7 +100,7 @@ class Handler:
             metrics.record_error(self._record, error)
             return protocol.failure(error)
         ticket = self._service.submit(request)
-        ticket.add_done_callback(lambda _: self._ended.set())
+        ticket.when_ended(lambda _: self._ended.set())
         self._open[self._context.request_ids[index]] = _Open(request, ticket)
         return None
 

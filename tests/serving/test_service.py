@@ -90,6 +90,15 @@ def test_a_short_request_overtakes_and_a_cancelled_one_frees_its_jobs(watched):
     assert watched.metrics["ait_errors_total", "cancelled"] == 1
 
 
+def test_an_answered_request_is_freed_without_a_collection(watched):
+    gc.disable()
+    try:
+        result = weakref.ref(watched.run(QUICK)[0])
+        until(lambda: result() is None and not any(job() for job in watched.jobs))
+    finally:
+        gc.enable()
+
+
 def test_sizes_take_turns(watched, bundle):
     values = {**QUICK, "num_inference_steps": 6, "scheduler": "ddim"}
     watched.run(values, {**values, "seed": 2, "width": bundle.manifest.width.min})
@@ -176,6 +185,16 @@ def test_no_stream_of_short_requests_starves_a_long_one(steps, key, rivals):
                 turns.entries.remove(entry)
         turns.prune()
     assert long.job.step == steps
+
+
+def test_images_that_need_other_weights_do_not_alternate():
+    turns, order = Turns(max_batch=4), []
+    for weights in "aba":
+        job = SimpleNamespace(steps=3, step=0, done=False, batch_key=weights)
+        turns.add([Entry(Ticket(), 0, job, weights)])
+    for _ in range(3):
+        order.append([entry.weights for entry in turns.next()])
+    assert order == [["a", "a"]] * 3
 
 
 def test_a_second_worker_on_a_gpu_is_refused_unless_allowed(monkeypatch):
