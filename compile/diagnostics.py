@@ -33,7 +33,7 @@ _TOOL_ERRORS = [
         r"(?:.*: )?(?P<text>(?:undefined reference to|multiple definition of) .*)",
         r"(?:\S*/)?(?P<text>ld(?:\.\w+)?: (?!warning)(?!.*in function).*)",
         # a compiler's driver, or an error with no place in a file
-        rf"(?:\S*/)?(?P<text>(?:[\w.+-]+|<command-line>): {_SEVERITY}: .*)",
+        rf"(?:\S*/)?(?P<text>(?:[\w.+-]+|<command-line>|<built-in>): {_SEVERITY}: .*)",
         r"(?P<text>(?:virtual memory exhausted|cc1plus: out of memory|LLVM ERROR).*)",
     )
 ]
@@ -52,7 +52,7 @@ class Known:
 
 _FREE_MEMORY = "lower --jobs, close other programs, or raise the container's memory limit"
 _KILLED = Known(
-    r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9|SIGKILL",
+    r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9|SIGKILL|^Killed$",
     "the build was killed, which the kernel does when memory runs out",
     _FREE_MEMORY,
 )

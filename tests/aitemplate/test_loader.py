@@ -1,78 +1,39 @@
 """The loader on a real module, linked to a stand-in CUDA runtime that counts launches and runs nothing."""
 
-import ctypes
-from contextlib import nullcontext
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc
 from ait_diffusion.runtime.errors import BundleError, ModuleError
 from ait_diffusion.runtime.manifest import Range
 from ait_diffusion.runtime.modules import load_module
+from tests.aitemplate import stand_in
 from tests.aitemplate.cases import CASES, SHAPES
 from tests.aitemplate.conftest import build_case, needs_aitemplate
 
 pytestmark = [pytest.mark.slow, needs_aitemplate]
 CPU = torch.device("cpu")
-SUCCEED = """cudaGetDevice cudaDriverGetVersion cudaRuntimeGetVersion cudaEventCreateWithFlags
-cudaEventDestroy cudaDeviceGetAttribute cudaStreamCreateWithFlags cudaStreamDestroy __cudaGetKernel"""
-STAND_IN = (
-    """
-#include <cstring>
-extern "C" {
-__attribute__((visibility("default"))) long launches, last_stream, pending_error, fail_at = -1;
-struct Size { unsigned x, y, z; };
-int cudaLaunchKernel(void*, Size, Size, void**, long, long stream) {
-  last_stream = stream;
-  if (launches++ == fail_at) pending_error = 9;
-  return 0;
-}
-int __cudaLaunchKernel(void* f, Size a, Size b, void** c, long d, long e) {
-  return cudaLaunchKernel(f, a, b, c, d, e);
-}
-static long pushed;
-int __cudaPushCallConfiguration(Size, Size, long, long stream) { pushed = stream; return 0; }
-int __cudaPopCallConfiguration(Size*, Size*, long*, long* stream) { *stream = pushed; return 0; }
-int cudaGetLastError() { int error = pending_error; pending_error = 0; return error; }
-const char* cudaGetErrorString(int) { return "invalid configuration argument"; }
-int cudaGetDeviceProperties(void* name) { strcpy((char*)name, "stand-in"); return 0; }
-int cudaGetDeviceProperties_v2(void* name) { return cudaGetDeviceProperties(name); }
-"""
-    + "".join(f"int {name}() {{ return 0; }}\n" for name in SUCCEED.split())
-    + "}"
-)
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder, link = tmp_path_factory.mktemp("stand-in"), Nvcc.link
-    (folder / "stand_in.cpp").write_text(STAND_IN)
-
-    def link_stand_in(nvcc, inputs, library):
-        link(nvcc, [folder / "stand_in.cpp", *inputs, "-Xlinker=--allow-multiple-definition"], library)
-
+    folder, twins = tmp_path_factory.mktemp("case"), stand_in.write_toolkit(tmp_path_factory.mktemp("twins"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Nvcc, "link", link_stand_in)
-        return folder, build_case(CASES["pointwise"](), folder)
+        patch.setenv("CUDA_HOME", str(twins))
+        return folder, build_case(CASES["pointwise"](), folder).model_copy(
+            update={"library": str(twins / "case.so")}
+        )
 
 
 @pytest.fixture
 def load(built, monkeypatch):
     folder, spec = built
-    stream = SimpleNamespace(cuda_stream=0x1234_5678_9ABC)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    stand_in.patch_torch(monkeypatch)
     return lambda **changes: load_module("aitemplate", folder, "case", spec.model_copy(update=changes), CPU)
 
 
 @pytest.fixture
 def runtime(built):
-    library = ctypes.CDLL(str(built[0] / "case.so"))
-    names = ("launches", "last_stream", "fail_at")
-    return SimpleNamespace(**{name: ctypes.c_long.in_dll(library, name) for name in names})
+    return stand_in.counters(built[1].library)
 
 
 @pytest.fixture
@@ -84,7 +45,7 @@ def test_launches_every_kernel_on_the_current_stream_in_silence(load, runtime, i
     module, before = load(), runtime.launches.value
     outputs = module(**inputs)
     assert runtime.launches.value - before == sum(module.spec.kernels.values())
-    assert runtime.last_stream.value == 0x1234_5678_9ABC
+    assert runtime.last_stream.value == stand_in.STREAM
     assert {k: v.shape for k, v in outputs.items()} == {
         k: v.size(SHAPES[0]) for k, v in module.spec.outputs.items()
     }

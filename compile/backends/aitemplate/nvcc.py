@@ -20,12 +20,22 @@ from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.backends.aitemplate.kernels import Kernel
 from ait_diffusion.compile.diagnostics import explain
 from ait_diffusion.runtime import paths
+from ait_diffusion.runtime.errors import BuildError
+
+
+def progress(stage: str, done: int, total: int) -> str:
+    return f"{stage}: [{'#' * (20 * done // total):-<20}] {done}/{total}"
 
 
 class Nvcc:
     def __init__(self, task: Task, includes: Sequence[str]) -> None:
         self.module, self.jobs, self.report = task.name, task.target.jobs, task.report
         architecture = task.target.architecture
+        if int(architecture.removeprefix("sm_")) < 80:
+            raise BuildError(
+                f"the aitemplate back end needs sm_80 or newer, and this GPU is {architecture}",
+                fix="build with --backend inductor",
+            )
         self._includes = [f"-I{folder}" for folder in (*includes, install.resource("static/include"))]
         self._flags = [
             f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}",
@@ -58,10 +68,10 @@ class Nvcc:
             futures = [pool.submit(run, self._container, container)] if container else []
             futures += [pool.submit(run, self._kernel, *pair) for pair in kernels.items()]
             stage = "compiling" if container else "compiling candidates"
-            self.report(f"{stage}: 0/{len(futures)}")
+            self.report(progress(stage, 0, len(futures)))
             for done, future in enumerate(as_completed(futures), 1):
                 future.result()
-                self.report(f"{stage}: {done}/{len(futures)}")
+                self.report(progress(stage, done, len(futures)))
         return [path for future in futures if (path := future.result())]
 
     def link(self, inputs: Sequence[Path], library: Path) -> None:

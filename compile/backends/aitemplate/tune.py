@@ -18,7 +18,7 @@ import torch
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.backends.aitemplate import kernels
-from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc
+from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc, progress
 from ait_diffusion.compile.gpu_lock import gpu_lock
 from ait_diffusion.compile.graph import ops
 from ait_diffusion.compile.verify import exact_fp32
@@ -155,7 +155,7 @@ def choose_tiles(problems: Mapping[Problem, str], task: Task, nvcc: Nvcc) -> dic
         probes = _build_probes({problem.has_residual for problem in missing}, nvcc, task.scratch)
         with gpu_lock(device), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
             for number, problem in enumerate(missing):
-                task.report(f"profiling: {number}/{len(missing)}")
+                task.report(progress("profiling", number, len(missing)))
                 candidates = {tile: probes[problem.has_residual, tile] for tile in TILES}
                 tiles[problem] = fastest(problem, problems[problem], candidates)
                 cache.write_atomically(files[problem], tiles[problem].encode())
