@@ -67,5 +67,6 @@ def command(**options: Any) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Clean up, as for Ctrl-C.
     with Progress() as progress:
         bundle = build(Settings(**options), progress)
-        progress.say(f"try: ait-diffusion generate 'a lighthouse' --bundle {shlex.quote(str(bundle.path))}")
+        prompt = "a red circle on blue" if bundle.manifest.source == "demo" else "a lighthouse"
+        progress.say(f"try: ait-diffusion generate '{prompt}' --bundle {shlex.quote(str(bundle.path))}")
     click.echo(bundle.path)
