@@ -12,19 +12,21 @@ import torch
 
 import ait_diffusion
 from ait_diffusion.compile import cache, preflight
+from ait_diffusion.compile.additions import Additions, check_additions
 from ait_diffusion.compile.backends import load_backend
 from ait_diffusion.compile.checkpoint import Checkpoint, resolve
 from ait_diffusion.compile.component_build import build_component
-from ait_diffusion.compile.components import COMPONENTS, Component
+from ait_diffusion.compile.components import Component, components_of
+from ait_diffusion.compile.files import INDEX, read_json
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.publish import check_destination, staged
-from ait_diffusion.compile.settings import Settings, choose_backend, make_target
+from ait_diffusion.compile.settings import Settings, choose_backend, fit_backend, make_target
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.worker import Worker
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle import Bundle, describe_files
 from ait_diffusion.runtime.errors import CheckpointError, RequestError
-from ait_diffusion.runtime.manifest import Latents, Manifest, ModuleSpec
+from ait_diffusion.runtime.manifest import Latents, Manifest, ModuleSpec, Text
 from ait_diffusion.runtime.quiet import no_loading_bars
 from ait_diffusion.runtime.schedule import plan
 
@@ -39,19 +41,24 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     checks = preflight.run_checks(device, backend=backend)
     # Cached modules need no tools, so a build that may find them all asks for tools at its first miss.
     preflight.require(check for check in checks if check.name not in preflight.TOOLS or cache.is_empty())
-    if reason:
-        progress.say(f"using the {backend} back end: {reason}")
     checkpoint = resolve(
         settings.model,
         revision=settings.revision,
         token=settings.token,
         safety_checker=settings.safety_checker,
+        vae=settings.vae,
+        controlnet=settings.controlnet,
+        prediction_type=settings.prediction_type,
     )
+    backend, reason = fit_backend(settings, checkpoint, backend, reason)
+    if reason:
+        progress.say(f"using the {backend} back end: {reason}")
     out = settings.out or paths.bundles() / checkpoint.name
     check_destination(out)
     checkpoint.check_stock_parts()
     target = make_target(settings, checkpoint, backend)
-    components = [kind(checkpoint, target) for kind in COMPONENTS]
+    components = components_of(checkpoint, target)
+    additions = check_additions(settings, components)
     at_once = _check_resources(components, target, out)
     progress.say(
         f"building {checkpoint.source} with {target.backend} for {target.device} ({target.architecture}): "
@@ -61,14 +68,15 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         progress.say("no GPU is used, so the bundle is untuned, and unverified until it is first loaded")
     with staged(out) as folder:
         _copy_stock_parts(checkpoint, target, folder)
+        additions.copy_to(folder)
         modules = _build_components(components, folder, at_once, settings.timeout, progress)
-        _write_manifest(checkpoint, target, modules, folder)
+        _write_manifest(checkpoint, target, modules, additions, folder)
     return Bundle.open(out)
 
 
 def _check_resources(components: list[Component], target: Target, out: Path) -> int:
     """Refuse a build that cannot fit, and return how many components to build at once."""
-    counts = [sum(p.numel() for p in c.checkpoint.skeleton(c.part).parameters()) for c in components]
+    counts = [sum(p.numel() for p in c.skeleton().parameters()) for c in components]
     # The stock module in fp32, and its folded copy.
     needs = [count * (4 + target.dtype.itemsize) + PROCESS_BYTES for count in counts]
     checks = preflight.run_checks(
@@ -99,13 +107,14 @@ def _copy_stock_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> N
     """What runs uncompiled: the tokenizer, the scheduler's configuration and the safety checker."""
     from transformers import CLIPTokenizer
 
-    tokenizer = CLIPTokenizer.from_pretrained(checkpoint.folder / "tokenizer")
-    if len(tokenizer) > (size := checkpoint.config("text_encoder")["vocab_size"]):
-        raise CheckpointError(f"the tokenizer has {len(tokenizer)} tokens, and the text encoder only {size}")
-    tokenizer.save_pretrained(folder / "tokenizer")
-    # Not `config()`: diffusers tells a stated setting from a default one when it swaps schedulers.
-    config = json.loads((checkpoint.folder / "scheduler/scheduler_config.json").read_bytes())
-    config["_class_name"] = json.loads((checkpoint.folder / "model_index.json").read_bytes())["scheduler"][1]
+    for suffix in ("", "_2") if checkpoint.family == "sdxl" else ("",):
+        tokenizer = CLIPTokenizer.from_pretrained(checkpoint.folder / f"tokenizer{suffix}")
+        if len(tokenizer) > (size := checkpoint.config(f"text_encoder{suffix}")["vocab_size"]):
+            raise CheckpointError(
+                f"the tokenizer has {len(tokenizer)} tokens, and the text encoder only {size}"
+            )
+        tokenizer.save_pretrained(folder / f"tokenizer{suffix}")
+    config = checkpoint.scheduler_config()
     try:
         plan(json.dumps(config), None, 20)
     except RequestError as error:
@@ -151,7 +160,7 @@ def _build_components(
 
 
 def _write_manifest(
-    checkpoint: Checkpoint, target: Target, modules: dict[str, ModuleSpec], folder: Path
+    checkpoint: Checkpoint, target: Target, modules: dict[str, ModuleSpec], additions: Additions, folder: Path
 ) -> None:
     backend, vae = load_backend(target.backend), checkpoint.config("vae")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -161,6 +170,8 @@ def _write_manifest(
         backend=target.backend,  # type: ignore[arg-type]
         source=checkpoint.source,
         revision=checkpoint.revision,
+        changes=checkpoint.changes,
+        family=checkpoint.family,
         device_type=target.device.type,  # type: ignore[arg-type]
         architecture=target.architecture,
         cpu_features=backend.cpu_features(target),
@@ -174,7 +185,14 @@ def _write_manifest(
         latents=Latents(
             channels=vae["latent_channels"], pixels=target.pixels, scaling_factor=vae["scaling_factor"]
         ),
+        text=Text(
+            norm_eps=checkpoint.config("text_encoder")["layer_norm_eps"],
+            zero_negative=checkpoint.family == "sdxl"
+            and read_json(checkpoint.folder / INDEX).get("force_zeros_for_empty_prompt", True),
+        ),
         safety_checker=checkpoint.has("safety_checker"),
+        loras=additions.loras,
+        inversions=additions.inversions,
         tuned=target.has_device,
         verified=target.has_device,
         modules=modules,

@@ -13,8 +13,10 @@ from ait_diffusion.compile.backends import Task, load_backend
 from ait_diffusion.compile.components import Component
 from ait_diffusion.compile.gpu_lock import gpu_lock
 from ait_diffusion.compile.graph.program import Program
+from ait_diffusion.compile.recipes_file import write_recipes
 from ait_diffusion.compile.verify import make_cases, store_references, verify
 from ait_diffusion.runtime.bundle import describe_file
+from ait_diffusion.runtime.lora import PARTS, recipes_file
 from ait_diffusion.runtime.manifest import ModuleSpec
 
 Report = Callable[[str], None]
@@ -81,7 +83,9 @@ def build_component(component: Component, folder: Path, report: Report) -> dict[
         specs[name], new[name] = _compile(component, name, program, folder, report)
 
     report("writing weights")
-    model = component.checkpoint.load(component.part)
+    model = component.load()
+    if component.part in PARTS:
+        write_recipes(folder / recipes_file(component.part), programs, model, target.dtype)
     with gpu_lock(target.build_device):
         parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
         for name, program in programs.items():

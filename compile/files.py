@@ -2,18 +2,15 @@
 
 import json
 import re
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from ait_diffusion.runtime.errors import CheckpointError
+from ait_diffusion.runtime.weight_files import DOWNLOAD_AGAIN, check_weights, read_start
 
 INDEX = "model_index.json"
 NETWORKS = ("text_encoder", "text_encoder_2", "unet", "vae", "safety_checker")
-DOWNLOAD_AGAIN = "download or copy the model again"
 
 # Best first: full precision before fp16, and safetensors before a pickle.
 _FORMATS = [(variant, suffix) for variant in (None, "fp16") for suffix in ("safetensors", "bin")]
@@ -48,25 +45,9 @@ def find_weights(folder: Path) -> tuple[str | None, list[Path]]:
     return variant, [folder / name for name in names]
 
 
-def check_weights(path: Path) -> None:
-    start = _read(path, 2)
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "numpy"):  # compares the header with the file's length
-                pass
-        elif start != b"\x80\x02":  # torch's format before zip, which has no index to check
-            zipfile.ZipFile(path).close()
-    except (SafetensorError, zipfile.BadZipFile) as error:
-        raise CheckpointError(
-            f"{path} is cut short or damaged",
-            cause=f"its {path.stat().st_size:,} bytes are not a whole weight file ({error})",
-            fix=DOWNLOAD_AGAIN,
-        ) from None
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(_read(path))
+        content = json.loads(read_start(path))
         if not isinstance(content, dict):
             raise ValueError("it is not a JSON object")
     except ValueError as error:
@@ -82,18 +63,3 @@ def named_parts(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
         if part.isidentifier() and not part.startswith("_") and isinstance(entry, list)
         if len(entry) == 2 and all(isinstance(word, str) for word in entry)
     }
-
-
-def _read(path: Path, size: int = -1) -> bytes:
-    try:
-        with path.open("rb") as file:
-            if file.peek().startswith(b"version https://git-lfs"):
-                raise CheckpointError(
-                    f"{path} is a Git LFS pointer, not the file itself",
-                    cause="the model was cloned without Git LFS",
-                    fix="run `git lfs install && git lfs pull` in the clone",
-                )
-            return file.read(size)
-    except OSError as error:
-        fix = DOWNLOAD_AGAIN if isinstance(error, FileNotFoundError) else ""
-        raise CheckpointError(f"cannot read {path}", cause=str(error.strerror), fix=fix) from None

@@ -11,6 +11,7 @@ from ait_diffusion.compile.files import INDEX, NETWORKS, choose_weights, named_p
 from ait_diffusion.runtime.errors import CheckpointError
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_FAILURES = (httpx.HTTPError, OSError, errors.XetDownloadError)
 
 
 def download(repo: str, revision: str | None, token: str | None, skip: Collection[str] = ()) -> Path:
@@ -27,9 +28,40 @@ def download(repo: str, revision: str | None, token: str | None, skip: Collectio
         wanted = [name for part in parts for name in _needed(part, listing)]
         snapshot_download(repo, revision=folder.name, token=token, allow_patterns=wanted)
         return folder
-    except (httpx.HTTPError, OSError, errors.XetDownloadError) as error:
+    except _FAILURES as error:
         cause, fix = _diagnose(error, repo, revision)
         raise CheckpointError(f"cannot get the model {repo}", cause=cause, fix=fix) from error
+
+
+def download_part(repo: str, token: str | None) -> Path:
+    """A repository that holds one network, such as a VAE or a ControlNet."""
+    try:
+        folder = Path(hf_hub_download(repo, "config.json", token=token)).parent
+        if not choose_weights(path.name for path in folder.glob("*"))[1]:
+            wanted = choose_weights(list_repo_files(repo, revision=folder.name, token=token))[1]
+            snapshot_download(
+                repo, revision=folder.name, token=token, allow_patterns=["config.json", *wanted]
+            )
+        return folder
+    except _FAILURES as error:
+        cause, fix = _diagnose(error, repo, None)
+        raise CheckpointError(
+            f"cannot get {repo}", cause=cause.replace(INDEX, "config.json"), fix=fix
+        ) from error
+
+
+def download_vocabulary(repo: str, token: str | None) -> list[str]:
+    """The paths of a model's vocab.json and merges.txt."""
+    try:
+        return [
+            hf_hub_download(repo, f"tokenizer/{name}", token=token) for name in ("vocab.json", "merges.txt")
+        ]
+    except _FAILURES as error:
+        raise CheckpointError(
+            "a single file has no tokenizer, and CLIP's cannot be fetched",
+            cause=_diagnose(error, repo, None)[0],
+            fix="go online once, or install a package that holds it: pip install --no-deps open-clip-torch",
+        ) from error
 
 
 def _needed(part: str, listing: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The published architectures with seeded weights, for benchmarks and tests that download nothing."""
 
+import inspect
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -85,6 +86,11 @@ LAYOUTS: dict[str, Arguments] = {
         vae=vae_arguments(1024, scaling_factor=0.13025),
     ),
 }
+LAYOUTS["lcm"] = LAYOUTS["sd-v1-5"] | dict(
+    pipeline="LatentConsistencyModelPipeline",
+    scheduler=("LCMScheduler", NOISE),
+    unet=dict(sample_size=96, cross_attention_dim=768, time_cond_proj_dim=256),
+)
 _ENCODERS = {"text_encoder": "CLIPTextModel", "text_encoder_2": "CLIPTextModelWithProjection"}
 
 
@@ -94,7 +100,7 @@ def write_seeded(
     """Write `layout` to `out` as a diffusers folder. `narrow` gives a few MB and a native size of 128 px."""
     if layout not in LAYOUTS:
         raise CheckpointError(f"there is no layout {layout!r}", fix=f"choose one of {', '.join(LAYOUTS)}")
-    spec = _narrow(LAYOUTS[layout]) if narrow else LAYOUTS[layout]
+    spec = narrowed(LAYOUTS[layout]) if narrow else LAYOUTS[layout]
     parts = skeletons(spec)
     _fill(parts, seed, dtype)
     parts |= {name: byte_tokenizer(pad_token=token) for name, token in spec["pad_tokens"].items()}
@@ -106,6 +112,26 @@ def write_seeded(
         parts |= dict(safety_checker=None, feature_extractor=None, requires_safety_checker=False)
     getattr(diffusers, spec["pipeline"])(**parts).save_pretrained(out)
     return out
+
+
+def write_seeded_controlnet(
+    layout: str, out: Path, *, narrow: bool = False, seed: int = 0, dtype: torch.dtype = torch.float32
+) -> Path:
+    """Write a ControlNet that fits `layout` to `out`."""
+    unet = skeletons(narrowed(LAYOUTS[layout]) if narrow else LAYOUTS[layout])["unet"]
+    controlnet = controlnet_skeleton(unet.config)
+    _fill({"controlnet": controlnet}, seed, dtype)
+    controlnet.save_pretrained(out)
+    return out
+
+
+def controlnet_skeleton(unet: Arguments) -> Any:
+    """The usual ControlNet, the first half of the UNet that is so configured, on the meta device."""
+    shared = inspect.signature(diffusers.ControlNetModel).parameters.keys() & unet.keys()
+    with torch.device("meta"):
+        return diffusers.ControlNetModel(
+            **{key: unet[key] for key in shared} | {"in_channels": unet["out_channels"]}
+        )
 
 
 def skeletons(spec: Arguments) -> dict[str, Any]:
@@ -120,7 +146,7 @@ def skeletons(spec: Arguments) -> dict[str, Any]:
         )
 
 
-def _narrow(spec: Arguments) -> Arguments:
+def narrowed(spec: Arguments) -> Arguments:
     """The same kinds of block on the same levels, with few channels and few repeats."""
     width, vocabulary = 32, len(byte_tokenizer())
     encoders = {

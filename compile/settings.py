@@ -1,16 +1,17 @@
 """What the user asked to build, and the Target that it means for a checkpoint."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile.checkpoint import Checkpoint
+from ait_diffusion.compile.family import check_family
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host
-from ait_diffusion.runtime.errors import BuildError, CheckpointError
+from ait_diffusion.runtime.errors import BuildError
 from ait_diffusion.runtime.manifest import Extent
 
 Span = tuple[int, int]
@@ -32,6 +33,12 @@ class Settings:
     jobs: int | None = None
     arch: str | None = None  # Build for this GPU architecture, without using a GPU.
     timeout: float | None = None  # Seconds for each component.
+    vae: str | None = None
+    controlnet: str | None = None
+    prediction_type: str | None = None
+    vae_encoder: bool = True
+    loras: dict[str, Path] = field(default_factory=dict)
+    inversions: tuple[tuple[str | None, Path], ...] = ()  # Each with its word, if one was chosen.
 
 
 def choose_backend(settings: Settings, device: str) -> tuple[str, str]:
@@ -66,25 +73,21 @@ def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
     return Extent(min=low, max=high, native=min(max(native, low), high), multiple=multiple)
 
 
-def _check_family(checkpoint: Checkpoint) -> None:
-    unet, vae = checkpoint.config("unet"), checkpoint.config("vae")
-    problem = None
-    if checkpoint.pipeline_class != "StableDiffusionPipeline":
-        problem = f"it is a {checkpoint.pipeline_class}"
-    elif unet["in_channels"] != vae["latent_channels"]:
-        problem = f"its UNet takes {unet['in_channels']} channels, as inpainting models do"
-    elif extra := [k for k in ("time_cond_proj_dim", "addition_embed_type", "class_embed_type") if unet[k]]:
-        problem = f"its UNet needs more conditioning ({extra[0]})"
-    if problem:
-        raise CheckpointError(
-            f"{checkpoint.source} is not supported",
-            cause=problem,
-            fix="use a text-to-image StableDiffusionPipeline",
-        )
+def fit_backend(settings: Settings, checkpoint: Checkpoint, backend: str, reason: str) -> tuple[str, str]:
+    """The choice of `choose_backend`, unless that cannot build this checkpoint."""
+    if backend != "aitemplate" or not checkpoint.vae_overflows_fp16:
+        return backend, reason
+    if settings.backend == "auto" and not settings.arch:
+        return "inductor", "AITemplate cannot build this model's VAE, which overflows fp16"
+    raise BuildError(
+        "the aitemplate back end cannot build SDXL with a VAE that overflows fp16",
+        cause="it computes in fp16 only, and the VAE's configuration has force_upcast",
+        fix="use --backend inductor, or a VAE made for fp16: --vae madebyollin/sdxl-vae-fp16-fix",
+    )
 
 
 def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "inductor") -> Target:
-    _check_family(checkpoint)
+    check_family(checkpoint)
     device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)
     pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
@@ -100,4 +103,5 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
         library_kernels=settings.library_kernels,
         jobs=settings.jobs or len(os.sched_getaffinity(0)),
         has_device=not settings.arch,
+        vae_encoder=settings.vae_encoder,
     )

@@ -20,6 +20,8 @@ class Target:
     library_kernels: bool = False  # Leave our Triton kernels out.
     jobs: int = 1
     has_device: bool = True  # False for a build from `--arch`, which can neither tune nor verify.
+    vae_encoder: bool = True
+    wide_range: bool = False  # For a network whose activations overflow fp16.
 
     @classmethod
     def of(cls, bundle: Bundle, device: str | None = None) -> "Target":
@@ -33,6 +35,7 @@ class Target:
             m.height,
             m.max_batch,
             m.latents.pixels,
+            vae_encoder="vae_encoder" in m.modules,
         )
 
     @property
@@ -42,7 +45,9 @@ class Target:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float16 if self.device.type == "cuda" else torch.float32
+        if self.device.type != "cuda":
+            return torch.float32
+        return torch.bfloat16 if self.wide_range else torch.float16
 
     @property
     def dtype_name(self) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ait_diffusion.compile.checkpoint import resolve
-from ait_diffusion.compile.components import COMPONENTS, Component, Dims
+from ait_diffusion.compile.components import Component, Dims, components_of
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.device import Device
@@ -121,11 +121,14 @@ def store_references(
 def verify_bundle(bundle: Bundle, device: str | None, model: str | None) -> dict[str, list[Verification]]:
     manifest, target = bundle.manifest, Target.of(bundle, device)
     checkpoint = resolve(
-        model or manifest.source, revision=None if model else manifest.revision, safety_checker=False
+        model or manifest.source,
+        revision=None if model else manifest.revision,
+        safety_checker=False,
+        **manifest.changes,
     )
     results = {}
-    for component in (kind(checkpoint, target) for kind in COMPONENTS):
+    for component in components_of(checkpoint, target):
         specs = {name: manifest.modules[name] for name in component.modules}
-        cases = make_cases(component, checkpoint.load(component.part))
+        cases = make_cases(component, component.load())
         results[component.name] = verify(component, bundle.path, specs, cases)
     return results

@@ -1,6 +1,9 @@
 """A CLIP tokenizer that needs no download."""
 
+import gzip
+import importlib.util
 from collections.abc import Iterable
+from pathlib import Path
 
 from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
@@ -8,18 +11,38 @@ from transformers import CLIPTokenizer
 
 START, END, WORD_END = "<|startoftext|>", "<|endoftext|>", "</w>"
 POSITIONS = 77
+CLIP_MERGES = 48894  # With 512 bytes and the two special tokens, CLIP's 49,408 tokens.
 
 
 def byte_tokenizer(words: Iterable[str] = (), *, pad_token: str = END) -> CLIPTokenizer:
     """One token for each of the lower-case ASCII `words`, and a token a byte for any other text."""
-    alphabet = sorted(ByteLevel.alphabet())
-    vocab = {token: index for index, token in enumerate(alphabet + [byte + WORD_END for byte in alphabet])}
+    vocab = _bytes()
     merges: list[tuple[str, str]] = []
     for word in words:
         # A new merge has the lowest priority, so it cannot break up an earlier word.
         while len(pieces := BPE(vocab, merges, end_of_word_suffix=WORD_END).tokenize(word)) > 1:
             merges.append((pieces[0].value, pieces[1].value))
             vocab.setdefault("".join(merges[-1]), len(vocab))
+    return _tokenizer(vocab, merges, pad_token)
+
+
+def installed_tokenizer(pad_token: str) -> CLIPTokenizer | None:
+    """CLIP's real tokenizer, if the open-clip-torch package, which holds its merges, is installed."""
+    if not (spec := importlib.util.find_spec("open_clip")) or not spec.origin:
+        return None
+    text = gzip.decompress(Path(spec.origin).with_name("bpe_simple_vocab_16e6.txt.gz").read_bytes()).decode()
+    merges = [(first, second) for first, second in map(str.split, text.splitlines()[1 : 1 + CLIP_MERGES])]
+    vocab = _bytes()
+    vocab |= {"".join(pair): index for index, pair in enumerate(merges, len(vocab))}
+    return _tokenizer(vocab, merges, pad_token)
+
+
+def _bytes() -> dict[str, int]:
+    alphabet = sorted(ByteLevel.alphabet())
+    return {token: index for index, token in enumerate(alphabet + [byte + WORD_END for byte in alphabet])}
+
+
+def _tokenizer(vocab: dict[str, int], merges: list[tuple[str, str]], pad_token: str) -> CLIPTokenizer:
     # CLIP pools at the largest token id, so the end token comes last.
     vocab |= {START: len(vocab), END: len(vocab) + 1}
     return CLIPTokenizer(vocab=vocab, merges=merges, pad_token=pad_token, model_max_length=POSITIONS)

@@ -22,6 +22,7 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.device import Fence
 from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError, RequestError
 from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.parameters import save_png
 from ait_diffusion.runtime.pipeline import Picture, Pipeline
 
 MAX_REQUESTS = 128
@@ -93,7 +94,7 @@ class Service:
         try:
             jobs = self._pipe.start(options)
             _check_pixels(len(jobs), *jobs[0].request.size)
-            loras = getattr(options, "loras", None) or None
+            loras = jobs[0].request.loras
             request = _Request(time.monotonic(), sum(job.steps for job in jobs), len(jobs))
             ticket.progress = (0, request.steps)
             with self._changed:
@@ -176,7 +177,7 @@ class Service:
         try:
             start, png = time.monotonic(), io.BytesIO()
             # On pictures with grain, searching for repeats takes half as long again and finds none.
-            picture.image.save(png, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
+            save_png(picture.image, png, compress_level=1, compress_type=zlib.Z_RLE)
             for stage, seconds in {**times, "encode": time.monotonic() - start}.items():
                 self._record(metrics.STAGE_SECONDS, stage, seconds)
             self._record(metrics.IMAGES, str(picture.flagged).lower(), 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ait_diffusion.handlers.protocol import Ticket
 
 if TYPE_CHECKING:
-    from ait_diffusion.runtime.denoise import Job
+    from ait_diffusion.runtime.request import Job
 
 ACTIVE_SIZES = 4  # more sizes at once would push each other's CUDA graphs out of the runtime's cache
 

@@ -129,6 +129,8 @@ class Bundle:
         manifest = self.manifest
         words = ["compile.py", "--model", manifest.source]
         words += ["--revision", manifest.revision] if manifest.revision else []
+        for name, value in manifest.changes.items():
+            words += [f"--{name.replace('_', '-')}", value]
         words += ["--backend", manifest.backend] if manifest.device_type == "cuda" else []
         words += ["--width", str(width or manifest.width), "--height", str(height or manifest.height)]
         return shlex.join([*words, "--batch-size", str(manifest.max_batch)])

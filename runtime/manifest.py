@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 FORMAT_VERSION = 1
 
+Family = Literal["sd", "sdxl", "lcm"]
+
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -95,12 +97,19 @@ class Latents(Record):
     scaling_factor: float
 
 
+class Text(Record):
+    norm_eps: float  # Of the text encoder's last norm, which `clip_skip` applies to an earlier layer.
+    zero_negative: bool  # Whether zeros stand for a missing negative prompt, as in SDXL.
+
+
 class Manifest(Record):
     format: Literal["ait-diffusion-bundle"] = "ait-diffusion-bundle"
     format_version: int = FORMAT_VERSION
     backend: Literal["inductor", "aitemplate"]
     source: str
     revision: str | None
+    changes: dict[str, str] = {}  # To the source: its "vae", "controlnet" and "prediction_type".
+    family: Family
     device_type: Literal["cpu", "cuda"]
     architecture: str  # "sm_90" for a GPU, "x86_64" for a CPU.
     cpu_features: list[str]  # Instruction sets that the modules may use.
@@ -110,7 +119,10 @@ class Manifest(Record):
     height: Extent
     max_batch: int
     latents: Latents
+    text: Text
     safety_checker: bool
+    loras: dict[str, str] = {}  # The file of each LoRA that requests can name.
+    inversions: dict[str, str] = {}  # The file of each textual inversion's word.
     tuned: bool = True  # Both are false after a build without the GPU.
     verified: bool = True
     modules: dict[str, ModuleSpec]

@@ -4,9 +4,9 @@ import os
 import secrets
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,16 +16,23 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ait_diffusion.runtime.arguments import split_call
 from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.denoise import Denoiser, Job, Request
+from ait_diffusion.runtime.denoise import Denoiser
 from ait_diffusion.runtime.device import Device
 from ait_diffusion.runtime.errors import ModuleError, RequestError
 from ait_diffusion.runtime.host import claim
+from ait_diffusion.runtime.inversion import Inversion, place, read_inversion
+from ait_diffusion.runtime.lora import Choice, Library, Merger
 from ait_diffusion.runtime.modules import load_module
+from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.parameters import KEY, describe
 from ait_diffusion.runtime.paths import MANIFEST, find_bundle
-from ait_diffusion.runtime.prompts import Tokenizer
+from ait_diffusion.runtime.pictures import read_pictures
+from ait_diffusion.runtime.prompts import ENCODERS, Tokenizer
 from ait_diffusion.runtime.reference import check_references
+from ait_diffusion.runtime.request import Job, Request, amounts, check_supported
 from ait_diffusion.runtime.safety import SafetyChecker
 from ait_diffusion.runtime.schedule import plan
 
@@ -40,6 +47,10 @@ class Picture:
     flagged: bool
     tensor: Tensor | None = None  # For the output types other than "pil".
 
+    @property
+    def warning(self) -> str:
+        return f"the safety checker flagged the image of seed {self.seed}, so it is black" * self.flagged
+
 
 @dataclass(frozen=True)
 class Output:
@@ -47,6 +58,27 @@ class Output:
     seeds: list[int]
     nsfw_content_detected: list[bool] | None  # None without a safety checker.
     warnings: list[str]
+
+
+class _Modules(dict[str, Module]):
+    """Loads a module at its first use, which must be with the device held."""
+
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        self._bundle, self._device = bundle, device
+
+    def load(self, name: str) -> Module:
+        manifest = self._bundle.manifest
+        self[name] = load_module(
+            manifest.backend, self._bundle.path, name, manifest.modules[name], self._device
+        )
+        return self[name]
+
+    def __missing__(self, name: str) -> Module:
+        spec = self._bundle.manifest.modules[name]
+        self._bundle.check_hashes(
+            [spec.library, spec.weights_file]
+        )  # A rebuild may have replaced the folder.
+        return self.load(name)
 
 
 class Pipeline:
@@ -63,15 +95,21 @@ class Pipeline:
         self.dtype = getattr(torch, manifest.dtype)
         self._progress_bar: dict[str, Any] = {"disable": None}
         with self.device.use():
-            self.modules = {
-                name: load_module(manifest.backend, bundle.path, name, spec, where)
-                for name, spec in manifest.modules.items()
-            }
+            self.modules = _Modules(bundle, where)
+            for name in manifest.modules:
+                if name != "vae_encoder":  # Text to image pays nothing for it.
+                    self.modules.load(name)
             self._checker = SafetyChecker(bundle.path, where, self.dtype) if manifest.safety_checker else None
         check_references(bundle, self.device, self.modules)
-        self._tokenizer = Tokenizer(bundle.path / "tokenizer", manifest.modules["clip"])
+        self._tokenizer = Tokenizer(bundle.path, manifest)
         self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
         self._denoiser = Denoiser(manifest, self.modules, self.device)
+        self._library = Library(bundle)
+        self._merger = Merger(bundle, self._library, self.modules, self.device)
+        self._loras: Choice = ()
+        self._inversions: list[Inversion] = []
+        for word, file in manifest.inversions.items():
+            self.load_textual_inversion(bundle.path / file, word)
 
     @classmethod
     def load(
@@ -80,25 +118,18 @@ class Pipeline:
         """Load a bundle. It holds native code, so load only bundles that you trust."""
         return cls(Bundle.open(find_bundle(path)), device)
 
-    def __call__(self, prompt: str | Sequence[str], *, output_type: str = "pil", **options: Any) -> Output:
+    def __call__(
+        self, prompt: str | Sequence[str] | None = None, *, output_type: str = "pil", **options: Any
+    ) -> Output:
         """Draw each prompt. Image i of the call uses `seed + i`. See `Options` for the options."""
         if output_type not in OUTPUT_TYPES:
             raise RequestError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}")
         jobs = self._start_all(prompt, options)
         notes = list(dict.fromkeys(note for job in jobs for note in job.warnings))
-        limit, total = self.bundle.manifest.max_batch, sum(job.steps for job in jobs)
-        pictures: list[Picture] = []
-        with tqdm(total=total, unit="step", **self._progress_bar) as bar:
-            while jobs:  # Taken off the list, so that a finished batch gives its memory back.
-                batch = list(next(groupby(jobs[:limit], lambda job: job.batch_key))[1])
-                del jobs[: len(batch)]
-                self._denoise(batch, bar)
-                pictures += [self.finish(job, output_type) for job in batch]
-        notes += [
-            f"the safety checker flagged the image of seed {picture.seed}, so it is black"
-            for picture in pictures
-            if picture.flagged
-        ]
+        total = sum(job.steps for job in jobs)
+        # Taken off the list, so that a finished batch gives its memory back.
+        pictures = list(self.draw((jobs.pop(0) for _ in range(len(jobs))), total, output_type))
+        notes += [picture.warning for picture in pictures if picture.warning]
         for note in notes:
             warnings.warn(note, stacklevel=2)
         images: Any = [picture.image for picture in pictures]
@@ -110,12 +141,34 @@ class Pipeline:
         )
         return Output(images, [picture.seed for picture in pictures], flags, notes)
 
+    def draw(
+        self, jobs: Iterable[Job], total_steps: int | None = None, output_type: str = "pil"
+    ) -> Iterator[Picture]:
+        """Each job's picture, in order and as soon as it is done. Neighbours share a batch where they can."""
+        with tqdm(total=total_steps, unit="step", **self._progress_bar) as bar:
+            for _, alike in groupby(jobs, lambda job: job.batch_key):
+                while batch := list(islice(alike, self.bundle.manifest.max_batch)):
+                    self._denoise(batch, bar)
+                    yield from (self.finish(job, output_type) for job in batch)
+
     def start(self, options: Options) -> list[Job]:
         """Check a request and return one job per image. No device work happens before the first step."""
-        size = self.bundle.check_size(options.width, options.height)
-        token_ids, notes = self._tokenizer.encode(options)
-        schedule = plan(self._scheduler_config, options.scheduler, options.num_inference_steps)
-        request = Request(options, size, token_ids, schedule, notes)
+        manifest = self.bundle.manifest
+        check_supported(options, manifest)
+        loras = self._loras if options.loras is None else self._library.choose(options.loras)
+        chosen = amounts(options, manifest)
+        # A model that takes the guidance scale as an input has learned to guide itself.
+        is_guided = chosen.guidance_scale > 1 and "guidance" not in manifest.modules["conditioning"].inputs
+        prompts = self._tokenizer.encode(options, is_guided)
+        schedule = plan(
+            self._scheduler_config,
+            options.scheduler,
+            chosen.num_inference_steps,
+            chosen.strength,
+            squeeze=manifest.family == "lcm",
+        )
+        pictures = read_pictures(options, self.bundle)
+        request = Request(options, chosen, pictures, prompts, schedule, loras, pictures.warnings)
         seed = secrets.randbits(31) if options.seed is None else options.seed
         return [Job(request, seed + number) for number in range(options.num_images_per_prompt)]
 
@@ -124,6 +177,7 @@ class Pipeline:
         if len({job.batch_key for job in jobs}) != 1 or any(job.done for job in jobs):
             raise ValueError("a step takes unfinished jobs with one batch_key")
         with self.device.use():
+            self._merger.use(jobs[0].request.loras)
             self._denoiser.step(jobs)
 
     def finish(self, job: Job, output_type: str = "pil") -> Picture:
@@ -133,8 +187,9 @@ class Pipeline:
         with self.device.use():
             values = job.latents
             if output_type != "latent":
-                latents = (values / self.bundle.manifest.latents.scaling_factor).to(self.dtype)
-                values = self.device.run(self.modules["vae"], latents=latents[None])["image"][0]
+                vae, factor = self.modules["vae"], self.bundle.manifest.latents.scaling_factor
+                latents = (values / factor).to(getattr(torch, vae.spec.inputs["latents"].dtype))
+                values = self.device.run(vae, latents=latents[None])["image"][0]
             finite = torch.stack([job.latents.isfinite().all(), values.isfinite().all()])
             if output_type != "latent":
                 values = (values.float() * 0.5 + 0.5).clamp(0, 1)
@@ -149,6 +204,7 @@ class Pipeline:
                 fix="check the bundle with `ait-diffusion verify`, and try a lower guidance_scale",
             )
         image = Image.fromarray(np.array(pixels.numpy()[..., :3]))
+        image.info[KEY] = describe(job, self.bundle.manifest)
         if self._checker and output_type != "latent":
             with self.device.use():
                 if self._checker.flags(image):
@@ -156,6 +212,30 @@ class Pipeline:
                         Image.new("RGB", image.size), job.seed, True, *map(torch.zeros_like, tensor)
                     )
         return Picture(image, job.seed, False, *tensor)
+
+    def set_loras(self, scales: Mapping[str | os.PathLike[str], float]) -> None:
+        """Merge these files, each at its scale, for later calls that name no LoRAs. `{}` removes them."""
+        Options.parse({"prompt": "", "loras": {str(n): scale for n, scale in enumerate(scales.values())}})
+        choice = tuple((self._library.read(path), float(scale)) for path, scale in scales.items() if scale)
+        with self.device.use():
+            self._merger.use(choice)
+            self._loras = choice
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Let calls choose this LoRA with `loras={name: scale}`."""
+        Options.parse({"prompt": "", "loras": {name: 1}})
+        self._library.add(name, path)
+
+    def load_textual_inversion(self, path: str | os.PathLike[str], token: str | None = None) -> str:
+        """Teach prompts a word, and return it: `token`, else the word in the file, else the file's name."""
+        specs = self.bundle.manifest.modules
+        widths = {name: int(specs[name].outputs["text"].shape[-1]) for name in ENCODERS if name in specs}
+        inversion = read_inversion(path, token, widths)
+        with self.device.use():
+            ids = place(inversion, self._inversions, self.modules)
+            self._inversions.append(inversion)
+            self._tokenizer.words = self._tokenizer.words | {inversion.word: ids}
+        return inversion.word
 
     def warm_up(self) -> None:
         """Load every kernel and, on a GPU, capture each batch size at the native size."""
@@ -172,6 +252,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Give back the device's memory. Closing twice is harmless."""
+        self._merger.close()
         self.device.close(*self.modules.values())
         self._checker = None
 
@@ -181,24 +262,15 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start_all(self, prompt: str | Sequence[str], options: dict[str, Any]) -> list[Job]:
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        negative = options.pop("negative_prompt", None)
-        negatives = list(negative) if isinstance(negative, list | tuple) else [negative] * len(prompts)
-        if not prompts or len(negatives) != len(prompts):
-            raise RequestError(f"got {len(prompts)} prompts and {len(negatives)} negative prompts")
-        options = {
-            name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()
-        }
+    def _start_all(self, prompt: str | Sequence[str] | None, options: dict[str, Any]) -> list[Job]:
         jobs: list[Job] = []
-        for text, opposite in zip(prompts, negatives, strict=True):
-            jobs += self.start(Options.parse(options | {"prompt": text, "negative_prompt": opposite}))
-            options["seed"] = jobs[-1].seed + 1
+        for values in split_call(prompt, options):
+            jobs += self.start(Options.parse(values | ({"seed": jobs[-1].seed + 1} if jobs else {})))
         return jobs
 
     def _denoise(self, batch: list[Job], bar: tqdm) -> None:
         fences = []
-        while not batch[0].done:
+        while batch := [job for job in batch if not job.done]:
             self.step(batch)
             fences.append(self.device.mark())
             if len(fences) > STEPS_AHEAD:
@@ -211,7 +283,7 @@ _loading = threading.Lock()
 
 
 def run_pipeline(
-    prompt: str | Sequence[str],
+    prompt: str | Sequence[str] | None = None,
     *,
     bundle: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
@@ -227,4 +299,4 @@ def run_pipeline(
             _loaded[key] = build, Pipeline.load(key[0], device)
         _, pipe = _loaded[key]
     images = pipe(prompt, **options).images
-    return images[0] if len(images) == 1 and isinstance(prompt, str) else images
+    return images[0] if len(images) == 1 and not isinstance(prompt, list | tuple) else images

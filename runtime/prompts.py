@@ -1,32 +1,143 @@
-"""Prompts to token ids."""
+"""Prompts to token ids, in as many chunks as they need. Host work only."""
 
+import io
+import re
 import threading
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ait_diffusion.runtime.manifest import ModuleSpec
-from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.manifest import Manifest
+from ait_diffusion.runtime.options import MAX_PROMPT_CHUNKS, Options
+
+ENCODERS = {"clip": "tokenizer", "clip_2": "tokenizer_2"}  # Each text module, and its tokenizer's folder.
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The rows of a request: the negative prompt, if guidance is on, then the prompt."""
+
+    token_ids: dict[str, Tensor]  # [chunks, rows, positions] for each encoder.
+    ends: list[int]  # Where each row's first chunk ends, which is where SDXL pools.
+    clip_skip: int
+    given: dict[int, dict[str, Tensor]]  # By row: "text" and "pooled", in place of the encoders' results.
+
+    @property
+    def rows(self) -> int:
+        return len(self.ends)
+
+    @property
+    def tokens(self) -> int:
+        chunks, _, positions = self.token_ids["clip"].shape
+        return chunks * positions
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, clip: ModuleSpec) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         from transformers import CLIPTokenizer
 
-        self._tokenizer = CLIPTokenizer.from_pretrained(folder)
-        self._length = int(clip.inputs["token_ids"].shape[1])
+        self._manifest = manifest
+        self._tokenizers = {
+            name: CLIPTokenizer.from_pretrained(folder / part)
+            for name, part in ENCODERS.items()
+            if name in manifest.modules
+        }
+        self._positions = int(manifest.modules["clip"].inputs["token_ids"].shape[1])
         self._lock = threading.Lock()  # A call changes the Rust tokenizer's settings.
+        self.words: dict[str, dict[str, list[int]]] = {}  # Textual inversions, in lower case: ids by encoder.
 
-    def encode(self, options: Options) -> tuple[Tensor, list[str]]:
-        """[rows, tokens] ids of the negative prompt, if guidance needs it, and the prompt; and warnings."""
-        texts = {"negative_prompt": options.negative_prompt or ""} if options.guidance_scale > 1 else {}
-        texts["prompt"] = options.prompt
-        rows, notes = [], []
-        for name, text in texts.items():
+    def encode(self, options: Options, guided: bool) -> Prompts:
+        names = ["negative_prompt", "prompt"] if guided else ["prompt"]
+        room, clip_skip = self._positions - 2, options.clip_skip or 0
+        if clip_skip and f"skip{clip_skip}" not in self._manifest.modules["clip"].outputs:
+            raise RequestError(f"clip_skip: this model's CLIP has too few layers to skip {clip_skip}")
+        given = {row: embeds for row, name in enumerate(names) if (embeds := self._given(options, name))}
+        ids = {
+            encoder: [self._ids(encoder, name, getattr(options, name) or "") for name in names]
+            for encoder in self._tokenizers
+        }
+        chunks = max(
+            1,
+            *(-(-len(row) // room) for rows in ids.values() for row in rows),
+            *(len(embeds["text"]) // self._positions for embeds in given.values()),
+        )
+        if guided and options.negative_prompt is None and self._manifest.text.zero_negative:
+            text, pooled = self._widths()
+            zeros = {"text": torch.zeros(chunks * self._positions, text), "pooled": torch.zeros(pooled)}
+            given.setdefault(0, zeros)
+        token_ids = {
+            encoder: torch.tensor(
+                [
+                    [self._chunk(encoder, row[i * room : (i + 1) * room]) for row in rows]
+                    for i in range(chunks)
+                ]
+            )
+            for encoder, rows in ids.items()
+        }
+        last = next(reversed(self._tokenizers))
+        ends = [row.index(self._tokenizers[last].eos_token_id) for row in token_ids[last][0].tolist()]
+        return Prompts(token_ids, ends, clip_skip, given)
+
+    def _ids(self, encoder: str, name: str, text: str) -> list[int]:
+        words = self.words
+        ids: list[int] = []
+        choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+        # Splitting on a group leaves each word that was found at an odd index.
+        for index, piece in enumerate(
+            re.split(rf"(?<!\w)({choices})(?!\w)", text.lower()) if words else [text]
+        ):
             with self._lock:
-                *ids, end = self._tokenizer(text, verbose=False).input_ids
-            if (excess := len(ids) + 1 - self._length) > 0:
-                notes.append(f"the last {excess} tokens of the {name} were cut: CLIP reads {self._length}")
-            rows.append([*ids[: self._length - 1], end, *[self._tokenizer.pad_token_id] * -excess])
-        return torch.tensor(rows), notes
+                ids += (
+                    words[piece][encoder]
+                    if index % 2
+                    else self._tokenizers[encoder](piece, add_special_tokens=False, verbose=False).input_ids
+                )
+        if len(ids) > (limit := MAX_PROMPT_CHUNKS * (self._positions - 2)):
+            raise RequestError(
+                f"the {name} has {len(ids)} tokens, and the limit is {limit}", fix="shorten it"
+            )
+        return ids
+
+    def _chunk(self, encoder: str, ids: list[int]) -> list[int]:
+        tokenizer = self._tokenizers[encoder]
+        padding = [tokenizer.pad_token_id] * (self._positions - 2 - len(ids))
+        return [tokenizer.bos_token_id, *ids, tokenizer.eos_token_id, *padding]
+
+    def _widths(self) -> tuple[int, int]:
+        """Of the text, and of the pooled text, or 0 in a model that takes none."""
+        inputs = self._manifest.modules["conditioning"].inputs
+        return int(inputs["text"].shape[-1]), int(inputs["pooled"].shape[-1]) if "pooled" in inputs else 0
+
+    def _given(self, options: Options, name: str) -> dict[str, Tensor]:
+        text_name, pooled_name = f"{name}_embeds", name.replace("prompt", "pooled_prompt_embeds")
+        if getattr(options, text_name) is None:
+            return {}
+        width, pooled_width = self._widths()
+        lengths = range(self._positions, self._positions * MAX_PROMPT_CHUNKS + 1, self._positions)
+        given = {"text": _tensor(text_name, getattr(options, text_name), [(n, width) for n in lengths])}
+        if (getattr(options, pooled_name) is not None) != bool(pooled_width):
+            raise RequestError(f"this model {'needs' if pooled_width else 'takes no'} {pooled_name}")
+        if pooled_width:
+            given["pooled"] = _tensor(pooled_name, getattr(options, pooled_name), [(pooled_width,)])
+        return given
+
+
+def _tensor(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
+    """A tensor, an array or a .npy file's bytes, with or without a batch axis of 1, as a copy on the host."""
+    try:
+        if isinstance(value, bytes):
+            value = np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
+        tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True).squeeze(0)
+    except Exception:
+        raise RequestError(f"{name} must be a tensor, an array or a whole .npy file of numbers") from None
+    if tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise RequestError(f"{name} has shape {list(tensor.shape)}, and this model takes {wanted}")
+    if not tensor.isfinite().all():
+        raise RequestError(f"{name} holds values that are not finite")
+    return tensor

@@ -21,6 +21,8 @@ def _upsample_taps(weight: Tensor, phases: int) -> Tensor:
     return torch.einsum("pay,qbx,nyxc->pqnabc", sums, sums, weight)
 
 
+# Every other step must be linear in all its tensors at once, which the LoRA swap relies on.
+PRODUCTS = ("multiply", "matmul")
 STEPS: dict[str, Callable[..., Tensor]] = {
     "channels_last": lambda weight: weight.permute(0, 2, 3, 1),
     "matrix": lambda weight: weight.flatten(1),
@@ -63,3 +65,10 @@ class Weight:
         for arg in self.args:
             if isinstance(arg, Weight):
                 yield from arg.parameters()
+
+    def to_json(self) -> list[Any]:
+        return [self.step, *(arg.to_json() if isinstance(arg, Weight) else arg for arg in self.args)]
+
+    @classmethod
+    def from_json(cls, items: list[Any]) -> "Weight":
+        return cls(items[0], tuple(cls.from_json(x) if isinstance(x, list) else x for x in items[1:]))

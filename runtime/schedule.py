@@ -39,6 +39,7 @@ class Schedule:
     input_scales: list[float]  # Of the latents, on their way into the UNet.
     adds_noise: list[bool]
     weights: Tensor  # [steps, window, 3]: step i weighs what step j saw by weights[i, j % window].
+    noising: list[list[float]]  # Only with a strength: the shares of picture and noise before each step.
 
 
 def make_scheduler(config: dict[str, Any], name: SchedulerName | None) -> Any:
@@ -58,12 +59,33 @@ def make_scheduler(config: dict[str, Any], name: SchedulerName | None) -> Any:
 
 
 @lru_cache(maxsize=64)
-def plan(config: str, name: SchedulerName | None, steps: int) -> Schedule:
-    """The schedule of the named scheduler, or of the checkpoint's own, whose JSON is `config`."""
+def plan(
+    config: str,
+    name: SchedulerName | None,
+    steps: int,
+    strength: float | None = None,
+    *,
+    squeeze: bool = False,
+) -> Schedule:
+    """The schedule of the named scheduler, or of the checkpoint's own, whose JSON is `config`.
+
+    A `strength` keeps that share of the steps. With `squeeze`, LCM fits all its steps into that share.
+    """
     try:
         scheduler = make_scheduler(json.loads(config), name)
+        if strength is None:
+            scheduler.set_timesteps(steps)
+            return _measure(scheduler, scheduler.timesteps, False)
+        if squeeze and "strength" in inspect.signature(scheduler.set_timesteps).parameters:
+            scheduler.set_timesteps(steps, strength=strength)
+            return _measure(scheduler, scheduler.timesteps, True)
+        if not int(steps * strength):
+            raise ValueError(f"a strength of {strength} leaves none of them")
         scheduler.set_timesteps(steps)
-        return _measure(scheduler)
+        first = (steps - int(steps * strength)) * scheduler.order
+        if hasattr(scheduler, "set_begin_index"):
+            scheduler.set_begin_index(first)
+        return _measure(scheduler, scheduler.timesteps[first:], True)
     except (ValueError, IndexError, ImportError, NotImplementedError) as error:
         raise RequestError(
             f"the {name or 'default'} scheduler cannot run {steps} steps of this model",
@@ -72,15 +94,18 @@ def plan(config: str, name: SchedulerName | None, steps: int) -> Schedule:
         ) from None
 
 
-def _measure(scheduler: Any) -> Schedule:
-    steps = len(scheduler.timesteps)
+def _measure(scheduler: Any, timesteps: Tensor, from_picture: bool) -> Schedule:
+    steps = len(timesteps)
     size = 6 * steps + 16  # Twice the unknowns, so that a scheduler that is not linear cannot fit.
     probes = torch.randn(steps, 3, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     generator, twin = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     extra = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     initial_scale = float(scheduler.init_noise_sigma)
-    results, input_scales, adds_noise = [], [], []
-    for timestep, probe in zip(scheduler.timesteps, probes, strict=True):
+    results, input_scales, adds_noise, noising = [], [], [], []
+    for timestep, probe in zip(timesteps, probes, strict=True):
+        if from_picture:
+            picture, noise = torch.eye(2, dtype=torch.float32)[:, None]
+            noising.append(scheduler.add_noise(picture, noise, timestep[None])[0].tolist())
         latents, _, output = probe.view(3, 1, 1, 1, size).clone()
         input_scales.append(float(scheduler.scale_model_input(latents, timestep).norm() / latents.norm()))
         results.append(scheduler.step(output, timestep, latents, **extra, return_dict=False)[0].flatten())
@@ -98,4 +123,4 @@ def _measure(scheduler: Any) -> Schedule:
     window = int((step - seen).max()) + 1
     weights = dense.new_zeros(steps, window, 3)
     weights[step, seen % window] = dense[step, seen]
-    return Schedule(scheduler.timesteps.float(), initial_scale, input_scales, adds_noise, weights)
+    return Schedule(timesteps.float(), initial_scale, input_scales, adds_noise, weights, noising)

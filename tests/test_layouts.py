@@ -12,6 +12,7 @@ CLIP_L, VAE = 123_060_480, 83_653_863
 PUBLISHED = {
     "sd-v1-5": dict(text_encoder=CLIP_L, unet=859_520_964, vae=VAE),
     "sd-v1-5-inpainting": dict(text_encoder=CLIP_L, unet=859_535_364, vae=VAE),
+    "lcm": dict(text_encoder=CLIP_L, unet=859_520_964 + 256 * 320, vae=VAE),  # And the guidance projection.
     "sd-v2-1": dict(text_encoder=340_387_840, unet=865_910_724, vae=VAE),
     "sdxl": dict(text_encoder=CLIP_L, text_encoder_2=694_659_840, unet=2_567_463_684, vae=VAE),
 }

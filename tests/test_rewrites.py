@@ -8,7 +8,7 @@ import torch
 
 from ait_diffusion.compile.checkpoint import resolve
 from ait_diffusion.compile.component_build import make_weights
-from ait_diffusion.compile.components import COMPONENTS
+from ait_diffusion.compile.components import components_of
 from ait_diffusion.compile.graph.export import export
 from ait_diffusion.compile.graph.lift import lift
 from ait_diffusion.compile.graph.program import call_reference
@@ -58,7 +58,7 @@ def expected_matches(name, *, layers, resnets, transformers, shortcuts, skips, v
 def components(folder, **settings):
     checkpoint = resolve(str(folder))
     target = make_target(Settings(str(folder), device="cpu", **settings), checkpoint)
-    return {kind.name: kind(checkpoint, target) for kind in COMPONENTS}
+    return {component.name: component for component in components_of(checkpoint, target)}
 
 
 def matches(programs):

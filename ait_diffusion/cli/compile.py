@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ait_diffusion.cli.common import inversions_option, named_loras_option
 from ait_diffusion.runtime.options import MAX_IMAGES
 
 
@@ -22,7 +23,21 @@ def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 
 
 @click.command("compile")
-@click.option("--model", required=True, help="sd-v1-5, demo, a hub id or a diffusers folder.")
+@click.option(
+    "--model", required=True, help="sd-v1-5, sd-v2-1, sdxl, demo, a hub id, a diffusers folder or a file."
+)
+@click.option("--vae", help="A VAE to use in place of the model's: a hub id, a folder or a file.")
+@click.option("--controlnet", help="A ControlNet to build in: a hub id, a folder or a file.")
+@click.option(
+    "--prediction-type",
+    type=click.Choice(["epsilon", "v_prediction", "sample"]),
+    help="What the UNet predicts.  [default: what the model states]",
+)
+@named_loras_option
+@inversions_option
+@click.option(
+    "--vae-encoder/--no-vae-encoder", default=True, help="Build what image to image and inpainting need."
+)
 @click.option(
     "--out", type=click.Path(path_type=Path), help="The bundle's folder.  [default: under its home]"
 )

@@ -39,9 +39,9 @@ class _Caller(nn.Module):
 
 def export(skeleton: nn.Module, call: Forward, inputs: Mapping[str, Tensor]) -> torch.export.ExportedProgram:
     """Trace `call(skeleton, **inputs)` on the meta device. `skeleton` is used up."""
-    for name, child in list(skeleton.named_children()):
+    for name, child in list(skeleton.named_modules()):
         if isinstance(child, Timesteps):
-            setattr(skeleton, name, _Sinusoid(child))
+            skeleton.set_submodule(name, _Sinusoid(child))
     with torch.no_grad():
         program = torch.export.export(_Caller(skeleton, call), (dict(inputs),), strict=False)
     program.graph.eliminate_dead_code()

@@ -44,6 +44,10 @@ class View:
         return self.node
 
 
+class Padded(View):
+    """An image that the convolution reading it must extend by a row and a column of zeros."""
+
+
 class Lifter:
     """Has one method for each ATen op that it understands, under that op's name."""
 
@@ -79,10 +83,19 @@ class Lifter:
         require(groups == 1 and set(dilation) == {1}, "with groups or dilation")
         require(len(set(stride)) == len(set(padding)) == 1, "with unequal strides or padding")
         node = x.channels_at(1)
+        if isinstance(x, Padded):
+            require(padding[0] == 0, "with padding twice")
+            # Padding on all sides is the same, if a first row and column of zero taps meet the surplus.
+            weight = Weight.of("pad", Weight.of("channels_last", weight), 0, 0, 1, 0, 1, 0)
+            return self.image("conv", x=node, weight=weight, bias=bias, stride=stride[0], padding=1)
         if (stride[0], padding[0]) == (1, 0) and self.shape[2:] == x.tensor.shape[2:]:
             return self.image("linear", x=node, weight=Weight.of("matrix", weight), bias=bias)
         weight = Weight.of("channels_last", weight)
         return self.image("conv", x=node, weight=weight, bias=bias, stride=stride[0], padding=padding[0])
+
+    def pad(self, x: View, sides: list[int], mode: str, value: float | None) -> View:
+        require(list(sides) == [0, 1, 0, 1] and mode == "constant" and not value, "of another kind")
+        return Padded(x.node, x.tensor)
 
     def linear(self, x: View, weight: Weight, bias: Weight | None) -> View:
         return self.along(-1, x.node, "linear", x=x.channels_at(-1), weight=weight, bias=bias)
@@ -127,6 +140,8 @@ class Lifter:
         return self._pair("add", x, y)
 
     def mul(self, x: View, y: View | float) -> View:
+        if isinstance(y, View) and y.node.shape[1:-1] == (1, 1):  # A factor for each image and channel.
+            return self.beside(x, "multiply", x=x.channels_at(1), y=y.channels_at(1))
         if isinstance(y, View):
             return self._pair("multiply", x, y)
         return x if y == 1 else self.beside(x, "multiply", x=x.node, y=float(y))
@@ -143,10 +158,19 @@ class Lifter:
     def cat(self, views: list[View], dim: int) -> View:
         return self.along(dim, views[0].node, "concat", sources=[x.channels_at(dim) for x in views])
 
+    concat = cat
+
     def chunk(self, x: View, count: int, dim: int) -> list[View]:
         node, size = x.channels_at(dim), self.shape[dim]
         spans = [(i * size, (i + 1) * size) for i in range(count)]
         return [self.along(dim, node, "channels", x=node, start=start, stop=stop) for start, stop in spans]
+
+    def slice(self, x: View, dim: int, start: int | None, stop: int | None, step: int) -> View:
+        start, stop, _ = slice(start, stop).indices(x.tensor.shape[dim])
+        require(step == 1, "with a step")
+        if self.shape == x.tensor.shape:
+            return x
+        return self.along(dim, x.node, "channels", x=x.channels_at(dim), start=start, stop=stop)
 
     def upsample_nearest2d(self, x: View, size: list[int] | None, _: Any) -> View:
         require(
@@ -177,6 +201,7 @@ class Lifter:
             return args[0]
         if not any(isinstance(x, View | Weight) for x in leaves(dict(enumerate(args)))):  # type: ignore[arg-type]
             return target(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+        require(name == "conv2d" or not isinstance(args[0], Padded), "after padding")
         if name in VIEWS or name == "reshape":
             try:
                 view = (Tensor.view if name == "reshape" else target)(args[0].tensor, *args[1:], **kwargs)

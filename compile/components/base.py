@@ -1,23 +1,29 @@
-"""The stock networks of a checkpoint: how each is called, which modules it becomes, and at what shapes."""
+"""What every stock network has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ait_diffusion.compile.checkpoint import Checkpoint
 from ait_diffusion.compile.graph.export import export
-from ait_diffusion.compile.graph.hoist import hoist, share_prefix
 from ait_diffusion.compile.graph.lift import lift
 from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.graph.rewrites import rewrite
 from ait_diffusion.compile.target import Target
-from ait_diffusion.runtime.manifest import Extent, Interface, Range, TensorSpec
+from ait_diffusion.runtime.manifest import Interface, Range, TensorSpec
+from ait_diffusion.runtime.options import MAX_PROMPT_CHUNKS
 
 Dims = dict[str, int]
 MAX_TIMESTEPS = 4096  # Some schedulers call the UNet more than once per step.
+
+
+def _dimensions(specs: Mapping[str, TensorSpec]) -> set[str]:
+    return {
+        axis.rpartition("*")[2] for spec in specs.values() for axis in spec.shape if isinstance(axis, str)
+    }
 
 
 class Component(ABC):
@@ -28,15 +34,13 @@ class Component(ABC):
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self.checkpoint, self.target = checkpoint, target
         self.config = checkpoint.config(self.part)
-        text = checkpoint.config("text_encoder")
-        self.tokens: int = text["max_position_embeddings"]
-        self.text_width: int = text["hidden_size"]
+        self.tokens: int = checkpoint.config("text_encoder")["max_position_embeddings"]
         self.ranges = {
             "texts": Range(min=1, max=2),
             "images": Range(min=1, max=target.max_batch),
             "rows": Range(min=1, max=2 * target.max_batch),
             "steps": Range(min=1, max=MAX_TIMESTEPS),
-            "tokens": Range(min=self.tokens, max=self.tokens),
+            "tokens": Range(min=self.tokens, max=self.tokens * MAX_PROMPT_CHUNKS),
             "height": Range(min=target.height.min // target.pixels, max=target.height.max // target.pixels),
             "width": Range(min=target.width.min // target.pixels, max=target.width.max // target.pixels),
         }
@@ -46,13 +50,22 @@ class Component(ABC):
         """The names of its `programs`."""
         return (self.name,)
 
+    def stock(self, get: Callable[[str], nn.Module]) -> nn.Module:
+        """The network that `call` takes, from the checkpoint's parts as `get` makes them."""
+        return get(self.part)
+
+    def load(self) -> nn.Module:
+        return self.stock(self.checkpoint.load)
+
+    def skeleton(self) -> nn.Module:
+        return self.stock(self.checkpoint.skeleton)
+
     @abstractmethod
     def inputs(self) -> dict[str, TensorSpec]:
         """The arguments of `call`."""
 
-    @staticmethod
     @abstractmethod
-    def call(model: Any, *args: Any, **inputs: Any) -> dict[str, Tensor]:
+    def call(self, model: Any, *args: Any, **inputs: Any) -> dict[str, Tensor]:
         """Run the stock module on channels-last tensors."""
 
     @abstractmethod
@@ -83,7 +96,7 @@ class Component(ABC):
             )
             for name, spec in self.inputs().items()
         }
-        exported = export(self.checkpoint.skeleton(self.part), self.call, inputs)
+        exported = export(self.skeleton(), self.call, inputs)
         return lift(exported, list(inputs), self.target.dtype, self.title)
 
     def programs(self) -> dict[str, Program]:
@@ -91,9 +104,7 @@ class Component(ABC):
         return {self.name: rewrite(self.lifted())}
 
     def interface(self, module: str, program: Program) -> Interface:
-        known = self.inputs() | {"owner": TensorSpec(shape=["rows"], dtype="int64")}
-        if module != self.name:
-            known = {name: self._hoisted(spec) for name, spec in known.items()}
+        known = self._known_inputs(module)
         inputs, outputs = (
             {
                 name: known.get(name) or self._float(*self.axes(module, name), node.width)
@@ -101,13 +112,8 @@ class Component(ABC):
             }
             for nodes in (program.inputs(), program.outputs)
         )
-        used = {
-            axis.rpartition("*")[2]
-            for spec in inputs.values()
-            for axis in spec.shape
-            if isinstance(axis, str)
-        }
-        shapes = dict(self.checkpoint.skeleton(self.part).named_parameters())
+        used = _dimensions(inputs)
+        shapes = dict(self.skeleton().named_parameters())
         return Interface(
             dims={name: span for name, span in self.ranges.items() if name in used},
             inputs=inputs,
@@ -137,7 +143,7 @@ class Component(ABC):
         }
         for name, extent, extra in (("height", self.target.height, 1), ("width", self.target.width, 3)):
             ragged[name] = min(extent.max, extent.min + extra * extent.multiple) // self.target.pixels
-        used = {axis for spec in self.inputs().values() for axis in spec.shape}
+        used = _dimensions(self.inputs())
         cases = [
             {k: v for k, v in case.items() if k in used} for case in (self.native_dims(), smallest, ragged)
         ]
@@ -146,100 +152,11 @@ class Component(ABC):
     def _float(self, *shape: int | str) -> TensorSpec:
         return TensorSpec(shape=list(shape), dtype=self.target.dtype_name)
 
-    @staticmethod
-    def _hoisted(spec: TensorSpec) -> TensorSpec:
-        """The per-request module takes every step's timestep at once, where the UNet took each image's."""
-        return TensorSpec(
-            shape=["steps" if axis == "images" else axis for axis in spec.shape], dtype=spec.dtype
-        )
+    def _picture(self) -> TensorSpec:
+        return self._float(1, f"{self.target.pixels}*height", f"{self.target.pixels}*width", 3)
+
+    def _known_inputs(self, module: str) -> dict[str, TensorSpec]:
+        return self.inputs()
 
     def _is_ragged(self) -> bool:
         return False
-
-
-class Clip(Component):
-    name, title, part = "clip", "CLIP", "text_encoder"
-
-    def inputs(self) -> dict[str, TensorSpec]:
-        return {"token_ids": TensorSpec(shape=["texts", self.tokens], dtype="int64")}
-
-    @staticmethod
-    def call(model: Any, token_ids: Tensor) -> dict[str, Tensor]:
-        positions = torch.arange(token_ids.shape[1], device=token_ids.device)[None]
-        return {"text": model(token_ids, position_ids=positions)[0]}
-
-    def axes(self, module: str, tensor: str) -> list[int | str]:
-        return ["texts", self.tokens]
-
-    def _draw(self, name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return torch.randint(self.config["vocab_size"], size, generator=generator)
-
-
-class Unet(Component):
-    name, title, part = "unet", "UNet", "unet"
-    modules = ("conditioning", "unet")
-
-    def inputs(self) -> dict[str, TensorSpec]:
-        return {
-            "sample": self._float("images", "height", "width", self.config["in_channels"]),
-            "timestep": TensorSpec(shape=["images"], dtype="float32"),
-            "text": self._float("rows", "tokens", self.text_width),
-        }
-
-    @staticmethod
-    def call(model: Any, sample: Tensor, timestep: Tensor, text: Tensor) -> dict[str, Tensor]:
-        return {"prediction": model(sample.permute(0, 3, 1, 2), timestep, text).sample.permute(0, 2, 3, 1)}
-
-    def programs(self) -> dict[str, Program]:
-        step = rewrite(self.lifted())
-        conditioning = hoist(step, {"timestep": "time", "text": "context"})
-        share_prefix(step, {"context"}, "owner")
-        return {"conditioning": conditioning, "unet": step}
-
-    def axes(self, module: str, tensor: str) -> list[int | str]:
-        if tensor == "time":
-            return ["images" if module == self.name else "steps"]
-        return ["rows", "tokens"] if tensor == "context" else ["rows", "height", "width"]
-
-    def example(self, dims: Dims) -> dict[str, Tensor]:
-        return super().example(dims) | {"owner": torch.arange(dims["rows"]) * dims["images"] // dims["rows"]}
-
-    def reference(self, model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        owner = inputs["owner"]
-        return self.call(model, inputs["sample"][owner], inputs["timestep"][owner], inputs["text"])
-
-    def _draw(self, name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        if name == "timestep":
-            return torch.randint(1000, size, generator=generator).float()
-        return super()._draw(name, size, generator)
-
-    def _is_ragged(self) -> bool:
-        """Whether any size in range has an odd side at some level."""
-        stride = self.target.pixels * 2 ** (len(self.config["block_out_channels"]) - 1)
-
-        def sizes(extent: Extent) -> range:
-            return range(extent.min, extent.max + 1, extent.multiple)
-
-        return any(size % stride for size in (*sizes(self.target.width), *sizes(self.target.height)))
-
-
-class Vae(Component):
-    """The decoder. It takes one image at a time, which fills a GPU and bounds its memory."""
-
-    name, title, part = "vae", "VAE", "vae"
-
-    def inputs(self) -> dict[str, TensorSpec]:
-        return {"latents": self._float(1, "height", "width", self.config["latent_channels"])}
-
-    @staticmethod
-    def call(model: Any, latents: Tensor) -> dict[str, Tensor]:
-        return {"image": model.decode(latents.permute(0, 3, 1, 2)).sample.permute(0, 2, 3, 1)}
-
-    def axes(self, module: str, tensor: str) -> list[int | str]:
-        return [1, f"{self.target.pixels}*height", f"{self.target.pixels}*width"]
-
-    def _draw(self, name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return super()._draw(name, size, generator) / self.config["scaling_factor"]
-
-
-COMPONENTS: tuple[type[Component], ...] = (Unet, Vae, Clip)  # The slowest to build first.
