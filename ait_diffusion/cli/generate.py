@@ -1,17 +1,24 @@
 """`ait-diffusion generate`."""
 
-import itertools
-import warnings
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
-from PIL import Image
+from tqdm import tqdm
 
-from ait_diffusion.cli.common import bundle_option, device_option
+from ait_diffusion.cli.common import bundle_option, device_option, inversions_option
+from ait_diffusion.cli.output_files import choose_files, save
+from ait_diffusion.cli.work import read_parameters, read_prompts
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import Options, SchedulerName
+from ait_diffusion.runtime.options import EMBEDS, PICTURES, Options, SchedulerName
+
+if TYPE_CHECKING:
+    from ait_diffusion.runtime.pipeline import Pipeline
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _option(field: str, kind: Any, *flags: str) -> Any:
@@ -22,28 +29,66 @@ def _option(field: str, kind: Any, *flags: str) -> Any:
     )
 
 
-def _files(output: Path | None, count: int, overwrite: bool) -> list[Path]:
-    """Where the pictures go. This is settled before any is drawn, so that none is drawn and then lost."""
+def _loras(texts: tuple[str, ...]) -> tuple[dict[str, float], dict[str, Path]]:
+    """Each LoRA's scale, and the file of each that is not the bundle's own, by name."""
+    scales: dict[str, float] = {}
+    files = {}
+    for text in texts:
+        source, scale = re.fullmatch(r"(?s)(.*?)(?::([-+]?(?:\d+\.?\d*|\.\d+)))?", text).groups()  # type: ignore[union-attr]
+        name, path = source, Path(source).expanduser()
+        if path.exists() or "/" in source or path.suffix in (".safetensors", ".bin", ".pt"):
+            name = re.sub(r"[^\w.-]+|^[.-]", "_", path.absolute().stem, flags=re.ASCII)[:90]
+            while name in scales:
+                name += "_"
+            files[name] = path
+        scales[name] = float(scale or 1)
+    return scales, files
 
-    def numbered(path: Path) -> Iterator[Path]:
-        return (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
 
-    if output is None:
-        names = itertools.chain([Path("image.png")], numbered(Path("image.png")))
-        return list(itertools.islice((path for path in names if not path.exists()), count))
-    if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
-        raise RequestError(
-            f"cannot tell a picture format from the name {output}", fix="end it in .png or .jpg"
-        )
-    files = [output] if count == 1 else list(itertools.islice(numbered(output), count))
-    if not overwrite and (taken := [path for path in files if path.exists()]):
-        raise RequestError(f"{taken[0]} exists", fix="choose another --output, or pass --overwrite")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    return files
+@contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.what = f"{where}: {error.what}" if where else error.what
+        raise
+
+
+def _parse(lines: dict[str, dict[str, Any]], given: dict[str, Any]) -> dict[str, Options]:
+    """A line's own options come first. As in the API, image i of the whole run uses `--seed` + i."""
+    requests, count = {}, 0
+    for where, values in lines.items():
+        seed = {"seed": given["seed"] + count} if count and type(given.get("seed")) is int else {}
+        with _at(where):
+            requests[where] = Options.parse(given | seed | values)
+        count += requests[where].num_images_per_prompt
+    return requests
+
+
+def _draw(pipe: "Pipeline", requests: dict[str, Options], files: list[Path], overwrite: bool) -> None:
+    steps = 0
+    notes: dict[str, None] = {}
+    for where, options in requests.items():  # A bad last line is found before the first is drawn.
+        with _at(where):
+            checked = pipe.start(options)
+        steps += sum(job.steps for job in checked)
+        notes |= dict.fromkeys(checked[0].warnings)
+    for note in notes:
+        click.echo(f"warning: {note}", err=True)
+    jobs = (job for options in requests.values() for job in pipe.start(options))
+    for picture, path in zip(pipe.draw(jobs, steps), files, strict=True):
+        saved = save(picture.image, path, overwrite)
+        with tqdm.external_write_mode():
+            if picture.warning:
+                click.echo(f"warning: {picture.warning}", err=True)
+            click.echo(f"seed {picture.seed}: ", nl=False, err=True)
+            click.echo(saved)
 
 
 @click.command("generate")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
+@click.option("--prompts", type=FILE, help="A file with a prompt, or a JSON object of options, on each line.")
+@click.option("--like", type=FILE, help="A PNG drawn before, whose parameters become the defaults.")
 @bundle_option
 @device_option
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="[default: image.png]")
@@ -56,20 +101,49 @@ def _files(output: Path | None, count: int, overwrite: bool) -> list[Path]:
 @_option("guidance_scale", float)
 @_option("num_images_per_prompt", int, "--images")
 @_option("scheduler", click.Choice(get_args(SchedulerName)))
+@_option("clip_skip", int)
+@click.option(
+    "--lora", multiple=True, metavar="LORA[:SCALE]", help="A LoRA's file, or its name in the bundle."
+)
+@inversions_option
+@_option("image", FILE)
+@_option("strength", float)
+@_option("mask_image", FILE)
+@_option("control_image", FILE)
+@_option("controlnet_conditioning_scale", float)
+@_option("original_size", (int, int))
+@_option("crops_coords_top_left", (int, int))
+@_option("target_size", (int, int))
+@_option("prompt_embeds", FILE)
+@_option("negative_prompt_embeds", FILE)
+@_option("pooled_prompt_embeds", FILE)
+@_option("negative_pooled_prompt_embeds", FILE)
 def command(
-    bundle: str | None, device: str | None, output: Path | None, overwrite: bool, **given: Any
+    prompts: Path | None,
+    like: Path | None,
+    bundle: str | None,
+    device: str | None,
+    output: Path | None,
+    overwrite: bool,
+    lora: tuple[str, ...],
+    inversions: tuple[tuple[str | None, Path], ...],
+    **given: Any,
 ) -> None:
-    """Draw PROMPT, and print the name of each picture."""
-    given = {name: value for name, value in given.items() if value is not None}
-    files = _files(output, Options.parse(given).num_images_per_prompt, overwrite)
+    """Draw PROMPT, or each line of --prompts, and print the name of each picture."""
+    given = {k: v.read_bytes() if k in PICTURES + EMBEDS else v for k, v in given.items() if v is not None}
+    has_prompt = "prompt" in given or "prompt_embeds" in given
+    if (prompts and has_prompt) or not (prompts or has_prompt or like):
+        raise click.UsageError("give either a PROMPT or --prompts FILE")
+    scales, lora_files = _loras(lora)
+    given = (read_parameters(like, given) if like else {}) | given | ({"loras": scales} if scales else {})
+    requests = _parse(read_prompts(prompts) if prompts else {"": {}}, given)
+    files = choose_files(output, sum(each.num_images_per_prompt for each in requests.values()), overwrite)
 
     from ait_diffusion.runtime.pipeline import Pipeline
 
-    with Pipeline.load(bundle, device) as pipe, warnings.catch_warnings(action="ignore"):
-        result = pipe(**given)
-    for note in result.warnings:
-        click.echo(f"warning: {note}", err=True)
-    for image, seed, path in zip(result.images, result.seeds, files, strict=True):
-        image.save(path)
-        click.echo(f"seed {seed}: ", nl=False, err=True)
-        click.echo(path)
+    with Pipeline.load(bundle, device) as pipe:
+        for name, path in lora_files.items():
+            pipe.load_lora(name, path)
+        for word, path in inversions:
+            pipe.load_textual_inversion(path, word)
+        _draw(pipe, requests, files, overwrite and output is not None)
