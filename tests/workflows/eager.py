@@ -1,0 +1,70 @@
+"""The real build and the real runtime, with each Program run on its reference ops instead of compiled.
+
+That takes seconds where a compiler takes minutes. The slow tests repeat the same checks on compiled modules.
+"""
+
+import pickle
+
+import pytest
+
+from ait_diffusion.compile import build, cache
+from ait_diffusion.compile.backends import inductor
+from ait_diffusion.compile.progress import Progress
+from ait_diffusion.compile.settings import Settings
+from ait_diffusion.runtime import modules
+from ait_diffusion.runtime.modules.base import Module
+from ait_diffusion.runtime.pipeline import Pipeline
+
+
+class EagerModule(Module):
+    def __init__(self, folder, name, spec, device):
+        super().__init__(folder, name, spec, device)
+        _, self.program = pickle.loads((folder / spec.library).read_bytes())
+
+    def _run(self, inputs, dims):
+        outputs = self.program.run(inputs, self.weights)
+        assert all(outputs[name].shape == spec.size(dims) for name, spec in self.spec.outputs.items())
+        return {name: output.contiguous() for name, output in outputs.items()}
+
+
+class InProcess:
+    def __init__(self, *_):
+        pass
+
+    def call(self, function, *args, report, timeout):
+        return function(*args, report)
+
+    def stop(self):
+        pass
+
+
+def write_program(task, library):
+    library.write_bytes(
+        pickle.dumps((task.program.nodes(), task.program))
+    )  # In order, so with no deep recursion.
+    return {}
+
+
+def use_eager(patch):
+    patch.setitem(modules.LOADERS, "inductor", EagerModule)
+    patch.setattr(inductor, "compile_module", write_program)
+    patch.setattr(build, "Worker", InProcess)
+    patch.setattr(build.preflight, "run_checks", lambda *_, **__: [])
+    patch.setattr(cache, "fetch", lambda *_: None)
+    patch.setattr(cache, "store", lambda *_: None)
+
+
+def build_eager(model, out, **settings):
+    settings = dict(device="cpu", backend="inductor", width=(32, 128), height=(32, 128), jobs=1) | settings
+    with pytest.MonkeyPatch.context() as patch, Progress() as progress:
+        use_eager(patch)
+        return build.build(Settings(str(model), out, **settings), progress).path
+
+
+def load_eager(bundle):
+    with pytest.MonkeyPatch.context() as patch:
+        use_eager(patch)
+        pipe = Pipeline.load(bundle)
+        for name in pipe.bundle.manifest.modules:
+            pipe.modules[name]
+    return pipe
