@@ -16,7 +16,7 @@ from ait_diffusion.runtime.errors import BundleError, ModuleError
 from ait_diffusion.runtime.manifest import ModuleSpec, TensorSpec
 from ait_diffusion.runtime.modules.base import Module
 
-DTYPES = {"float16": 1, "float32": 2, "int32": 3, "int64": 4}
+DTYPES = {"float16": 1, "float32": 2, "int32": 3, "int64": 4, "bfloat16": 6}
 
 
 class _Shape(Structure):

@@ -30,13 +30,14 @@ CASES = {}
 
 @dataclass
 class Case:
+    dtype: str = "float16"
     inputs: dict = field(default_factory=dict)
     parameters: dict = field(default_factory=dict)
     outputs: dict = field(default_factory=dict)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
-    def input(self, name, *shape, dtype="float16"):
-        self.inputs[name] = TensorSpec(shape=list(shape), dtype=dtype)
+    def input(self, name, *shape, dtype=None):
+        self.inputs[name] = TensorSpec(shape=list(shape), dtype=dtype or self.dtype)
         return Node("input", {"name": name}, self.inputs[name].size(SHAPES[0]))
 
     def image(self, name, channels):
@@ -70,7 +71,7 @@ class Case:
 
     def interface(self, program):
         def half(shape):
-            return TensorSpec(shape=list(shape), dtype="float16")
+            return TensorSpec(shape=list(shape), dtype=self.dtype)
 
         used = {axis for spec in self.inputs.values() for axis in spec.shape}
         return Interface(
@@ -82,8 +83,10 @@ class Case:
 
     def example(self, dims):
         def draw(name, spec):
-            if spec.dtype == "float16":
-                return (torch.randn(spec.size(dims), generator=self.generator) + 0.25).half()
+            if spec.dtype == self.dtype:
+                return (torch.randn(spec.size(dims), generator=self.generator) + 0.25).to(
+                    getattr(torch, self.dtype)
+                )
             limit = {"owner": dims["batch"], "ids": 50, "timestep": 1000}[name]
             return torch.randint(limit, spec.size(dims), generator=self.generator).to(
                 getattr(torch, spec.dtype)
@@ -215,6 +218,18 @@ def pointwise(c):
     for flip, shift in [(True, 0.0), (False, 1.0)]:
         args = {"x": timestep, "size": 320, "flip": flip, "shift": shift, "dtype": torch.float16}
         c.output(Node("sinusoid", args, (2, 320)), "batch")
+
+
+@case
+def wide_range(c):
+    """What a VAE that overflows fp16 needs."""
+    c.dtype, affine = "bfloat16", {"weight": c.weight(512), "bias": c.weight(512)}
+    x = c.image("x", 512)
+    large = node("multiply", x, x=x, y=2.0**20)
+    c.output(c.conv(large, 3))
+    c.output(c.linear(large, 512, residual=large))
+    c.output(node("group_norm", x, sources=[large], groups=32, eps=1e-6, silu=True, **affine))
+    c.output(node("attention", x, q=x, k=x, v=large, heads=1, scale=512**-0.5))
 
 
 def widen(tensors, device="cpu"):

@@ -33,6 +33,7 @@ def build_case(case, folder, **options):
     interface = case.interface(program)
     kernels = aitemplate.compile_module(make_task(folder, program, interface, **options), folder / "case.so")
     save_file(
-        {k: v.half().contiguous() for k, v in case.weights(program).items()}, folder / "case.safetensors"
+        {k: v.to(getattr(torch, case.dtype)).contiguous() for k, v in case.weights(program).items()},
+        folder / "case.safetensors",
     )
     return ModuleSpec(**dict(interface), library="case.so", weights_file="case.safetensors", kernels=kernels)

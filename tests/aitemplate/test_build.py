@@ -97,7 +97,7 @@ def test_a_failed_kernel_is_named_with_its_op_and_the_tools(untuned, narrow_chec
 def test_a_real_cutlass_assertion(tmp_path):
     with kernels.session() as session:
         nvcc = Nvcc(make_task(tmp_path), session.get_include_directories())
-        good = kernels.conv(False, "64x64_64x5")
+        good = kernels.conv(False, "float16", "64x64_64x5")
     bad = kernels.Kernel.of("conv", good.source.replace("GemmShape<32, 32, 64", "GemmShape<32, 32, 16"), "")
     with pytest.raises(BuildError) as raised:
         nvcc.compile({bad: "conv in mid_block"})

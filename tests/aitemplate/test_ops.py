@@ -27,7 +27,11 @@ def check(name, folder, **options):
                 errors[output, *dims.values()] = relative_error(found[output], expected)
     device.close(module)
     print(name, f"worst error {max(errors.values()):.1e}", spec.kernels)
-    assert not {key: f"{error:.1e}" for key, error in errors.items() if not error < 1e-3}
+    assert not {
+        key: f"{error:.1e}"
+        for key, error in errors.items()
+        if not error < torch.finfo(getattr(torch, case.dtype)).eps
+    }
 
 
 @pytest.mark.parametrize("name", CASES)

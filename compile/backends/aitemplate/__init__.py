@@ -38,7 +38,7 @@ def compile_module(task: Task, library: Path) -> dict[str, int]:
         tiles = choose_tiles(
             {key: text for key, text in purposes.items() if isinstance(key, Problem)}, task, nvcc
         )
-        convs = {problem: kernels.conv(problem.has_residual, tile) for problem, tile in tiles.items()}
+        convs = {problem: kernels.conv(*problem.form, tile) for problem, tile in tiles.items()}
         container = write_container(lowering, convs, task.scratch)
 
     def resolve(key: kernels.Kernel | Problem) -> kernels.Kernel:

@@ -79,21 +79,21 @@ def conv_op(x: Any, weight: Any, bias: Any, residual: Any, stride: int, padding:
 
 
 @cache
-def conv_prototype(has_residual: bool) -> Any:
+def conv_prototype(has_residual: bool, dtype: str) -> Any:
     """A convolution that knows every CUTLASS configuration. Its function takes all sizes as arguments."""
     from aitemplate.compiler.base import Tensor
 
-    x, weight, residual = (Tensor([8, 1, 1, 8]) for _ in range(3))
-    op, _ = conv_op(x, weight, Tensor([8]), residual if has_residual else None, 1, 0)
-    registered(op._attrs["op"], "config")(op._attrs, dtype="float16")
+    x, weight, residual = (Tensor([8, 1, 1, 8], dtype=dtype) for _ in range(3))
+    op, _ = conv_op(x, weight, Tensor([8], dtype=dtype), residual if has_residual else None, 1, 0)
+    registered(op._attrs["op"], "config")(op._attrs, dtype=dtype)
     return op
 
 
 @cache
-def conv(has_residual: bool, tile: str) -> Kernel:
+def conv(has_residual: bool, dtype: str, tile: str) -> Kernel:
     """`tile` is CUTLASS's name for a block of the output and a pipeline: 128x64_32x6 is MxN_KxSTAGES."""
-    op = conv_prototype(has_residual)
-    pattern = re.compile(rf"s16816fprop_optimized_f16_{tile}_nhwc_align_8_8$")  # "s" accumulates in fp32.
+    op = conv_prototype(has_residual, dtype)
+    pattern = re.compile(rf"s16816fprop_optimized_b?f16_{tile}_nhwc_align_8_8$")  # "s" accumulates in fp32.
     if not (names := list(filter(pattern.search, op._attrs["op_instance"]))):
         raise BuildError(f"this version of CUTLASS has no {tile} convolution", fix=INSTALL)
     op._attrs["exec_path"] = {"true": names[0]}
@@ -123,18 +123,18 @@ def layer_norm(op: Any) -> Kernel:
     return _generate(op, {})
 
 
-def attention(head_size: int) -> Kernel:
+def attention(head_size: int, dtype: str) -> Kernel:
     """Memory-efficient attention, reading heads in place from packed projections."""
-    return _attention(64 if head_size <= 64 else 128 if head_size <= 128 else 256)
+    return _attention(64 if head_size <= 64 else 128 if head_size <= 128 else 256, dtype)
 
 
 @cache
-def _attention(size_class: int) -> Kernel:
+def _attention(size_class: int, dtype: str) -> Kernel:
     from aitemplate.compiler import ops
     from aitemplate.compiler.base import Tensor
 
     op = ops.mem_eff_attention(causal=False)
-    op(*(Tensor([1, 1, 1, size_class]) for _ in "qkv"))
+    op(*(Tensor([1, 1, 1, size_class], dtype=dtype) for _ in "qkv"))
     kernel = _generate(
         op,
         {

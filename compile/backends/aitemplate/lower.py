@@ -91,6 +91,7 @@ class Lowering:
         ] = {}  # For each input of indices, the rows that it picks from.
         self._dense: dict[tuple[str, int, int], Any] = {}
         self._count = 0
+        self._dtype = next(iter(interface.outputs.values())).dtype
         self._node = next(iter(program.outputs.values()))
         symbols = {name: sympy.Symbol(name, integer=True, positive=True) for name in interface.dims}
         self._native = {symbols[name]: native.get(name, span.max) for name, span in interface.dims.items()}
@@ -102,7 +103,9 @@ class Lowering:
         }
         self._input_names: dict[str, str] = {}
         inputs = {name: self._input(name, spec) for name, spec in interface.inputs.items()}
-        weights = {name: Tensor(spec.shape, name=name) for name, spec in interface.weights.items()}
+        weights = {
+            name: Tensor(spec.shape, name=name, dtype=spec.dtype) for name, spec in interface.weights.items()
+        }
         values = program.run(inputs, weights, self._lower)
         self.outputs = [self._output(name, values[name], spec) for name, spec in interface.outputs.items()]
 
@@ -119,7 +122,7 @@ class Lowering:
                 shape[-1] = shape[-1] * int(factor)
         # Names become C++ members, where `time` or `image` might hide something.
         tensor = self._label(Tensor(shape, name=f"in_{name}", dtype=spec.dtype, is_input=True))
-        pixels, width = (shape[:-1], shape[-1]) if spec.dtype == "float16" else (shape, IntImm(1))
+        pixels, width = (shape[:-1], shape[-1]) if spec.dtype == self._dtype else (shape, IntImm(1))
         value = self._reshape(tensor, [pixels[0], *[IntImm(1)] * (3 - len(pixels)), *pixels[1:], width])
         self._input_names[_name(value)] = name
         return Value.whole(value)
@@ -153,7 +156,7 @@ class Lowering:
         op = Operator()
         op._attrs.update(op="custom", inputs=list(inputs))
         op._set_depth()
-        output = self._label(Tensor(list(shape), src_ops={op}, **options))
+        output = self._label(Tensor(list(shape), src_ops={op}, dtype=self._dtype, **options))
         op._attrs["outputs"] = [output]
         self.steps.append(Step(op, self._node, kernel, ""))
         return output
@@ -172,7 +175,7 @@ class Lowering:
         t: float = 0,
     ) -> Value:
         is_aligned = not width % VECTOR and all(x.is_aligned for x in operands if x.tensor.dtype() != "int64")
-        kernel = pointwise.kernel(load, math, VECTOR if is_aligned else 1)
+        kernel = pointwise.kernel(load, math, VECTOR if is_aligned else 1, self._dtype)
         out = Value.whole(self._custom([x.tensor for x in operands], [*pixels, IntImm(width)], kernel))
         views = [out.view, operands[0].view, operands[-1].view]
         self.steps[-1].call = f"{NAME}({', '.join(views)}, {float(s)}, {float(t)}, stream);"
@@ -210,7 +213,9 @@ class Lowering:
             self._tensor(x), weight, bias, residual and self._tensor(residual), stride, padding
         )
         sizes = tuple(map(self._native_size, x.pixels)), tuple(dim.value() for dim in weight.shape())
-        self.steps.append(Step(op, self._node, Problem(*sizes, stride, padding, residual is not None)))
+        self.steps.append(
+            Step(op, self._node, Problem(*sizes, stride, padding, residual is not None, self._dtype))
+        )
         if only_if_odd:
             self.steps[-1].condition = " || ".join(f"{_size(dim)} % 2" for dim in only_if_odd.pixels[1:])
         return Value.whole(self._label(y))
@@ -236,7 +241,7 @@ class Lowering:
         q, k, v = (x if x.is_aligned else Value.whole(self._tensor(x)) for x in (q, k, v))
         size = q.width // heads
         y = self._custom(
-            [q.tensor, k.tensor, v.tensor], [*q.pixels, IntImm(q.width)], kernels.attention(size)
+            [q.tensor, k.tensor, v.tensor], [*q.pixels, IntImm(q.width)], kernels.attention(size, self._dtype)
         )
         step = self.steps[-1]
         # Heads that do not fit in registers accumulate in fp32 in the workspace.

@@ -13,11 +13,12 @@ from ait_diffusion.compile.backends.aitemplate.kernels import NAME, Kernel
 VIEW = "struct PixelView { void* data; int64_t n, h, w, c, stride; };"
 _SIGNATURE = f"void {NAME}(PixelView out, PixelView a, PixelView b, float s, float t, cudaStream_t stream)"
 _SOURCE = Template("""
-#include <cuda_fp16.h>
+#include <$header>
 $view
 namespace {
+using Element = $element;
 constexpr int V = $vector;
-struct alignas(2 * V) Pack { half values[V]; };
+struct alignas(2 * V) Pack { Element values[V]; };
 
 __device__ Pack fill(float value) {
   Pack pack;
@@ -30,7 +31,7 @@ __device__ T* pixel(const PixelView& v, int n, int y, int x) {
   return static_cast<T*>(v.data) + index * v.stride;
 }
 __device__ Pack at(const PixelView& v, int n, int y, int x, int c) {
-  return c < v.c ? *reinterpret_cast<Pack*>(pixel<half>(v, n, y, x) + c) : fill(0.f);
+  return c < v.c ? *reinterpret_cast<Pack*>(pixel<Element>(v, n, y, x) + c) : fill(0.f);
 }
 __device__ float gelu(float u) { return .5f * u * (1.f + erff(u * .70710678f)); }
 
@@ -47,7 +48,7 @@ __global__ void kernel(PixelView out, PixelView a, PixelView b, float s, float t
     const float u = p.values[i], v = q.values[i];
     p.values[i] = $math;
   }
-  *reinterpret_cast<Pack*>(pixel<half>(out, n, y, x) + c) = p;
+  *reinterpret_cast<Pack*>(pixel<Element>(out, n, y, x) + c) = p;
 }
 }  // namespace
 
@@ -79,7 +80,8 @@ LOADS = {
 
 
 @cache
-def kernel(load: str, math: str, vector: int) -> Kernel:
+def kernel(load: str, math: str, vector: int, dtype: str) -> Kernel:
     """`math` gives an output from the fp32 values `u` and `v`. A thread handles `vector` channels."""
-    source = _SOURCE.substitute(view=VIEW, vector=vector, load=LOADS[load], math=math, signature=_SIGNATURE)
-    return Kernel.of(load, source, f"{_SIGNATURE};")
+    header, element = {"float16": ("cuda_fp16.h", "half"), "bfloat16": ("cuda_bf16.h", "nv_bfloat16")}[dtype]
+    parts = {"header": header, "element": element, "vector": vector, "load": LOADS[load], "math": math}
+    return Kernel.of(load, _SOURCE.substitute(parts, view=VIEW, signature=_SIGNATURE), f"{_SIGNATURE};")

@@ -10,8 +10,6 @@ CUTLASS kernels per tile size then serve a whole model, which is what keeps buil
 import math
 from typing import Any
 
-import torch
-
 from ait_diffusion.compile.graph.program import Node, Program
 from ait_diffusion.runtime.errors import BuildError
 from ait_diffusion.runtime.recipes import Weight
@@ -53,8 +51,6 @@ def _problem(node: Node) -> str | None:
         return f"{node.op} with {', '.join(sorted(unknown))}"
     if args.get("activation") not in (None, "geglu", *ACTIVATIONS):
         return f"the activation {args['activation']}"
-    if args.get("dtype", torch.float16) != torch.float16:
-        return f"{node.op} in {args['dtype']}"
     if not all(isinstance(args.get(name, 0), int) for name in ("stride", "padding")):
         return "conv with uneven stride or padding"
     if node.op == "attention":

@@ -29,7 +29,6 @@ from ait_diffusion.runtime.reference import relative_error
 
 LARGE, SMALL = "128x128_32x4", "64x64_64x5"  # Both fit in the shared memory of every supported GPU.
 TILES = (LARGE, SMALL, "128x256_64x3", "256x128_32x3", "256x64_32x4", "128x128_64x3", "128x64_64x3")
-TOLERANCE = 1e-3  # Rounding the output to fp16 gives 3e-4.
 LAUNCHES = 8  # Each with its own weights, which in a model never come from the cache.
 
 _PROBE = Template("""
@@ -58,6 +57,12 @@ class Problem:
     stride: int
     padding: int
     has_residual: bool
+    dtype: str
+
+    @property
+    def form(self) -> tuple[bool, str]:
+        """Problems of one form share their kernels."""
+        return self.has_residual, self.dtype
 
 
 def guess(problem: Problem) -> str:
@@ -66,8 +71,8 @@ def guess(problem: Problem) -> str:
     return LARGE if outputs >= 100 * 128 * 128 and problem.weight[0] > 64 else SMALL
 
 
-def _build_probes(forms: Iterable[bool], nvcc: Nvcc, folder: Path) -> dict[tuple[bool, str], Any]:
-    candidates = {(form, tile): kernels.conv(form, tile) for form in forms for tile in TILES}
+def _build_probes(forms: Iterable[tuple[bool, str]], nvcc: Nvcc, folder: Path) -> dict[Any, Any]:
+    candidates = {(form, tile): kernels.conv(*form, tile) for form in forms for tile in TILES}
     objects = nvcc.compile(dict.fromkeys(candidates.values(), "profiling convolutions"))
     source = "#include <cstdint>\n#include <stdexcept>\n#include <cuda_runtime.h>\n" + "".join(
         _PROBE.substitute(
@@ -75,7 +80,7 @@ def _build_probes(forms: Iterable[bool], nvcc: Nvcc, folder: Path) -> dict[tuple
             declaration=kernel.declaration,
             tensors=", ".join(f"tensors[{number}]" for number in range(4 + has_residual)),
         )
-        for (has_residual, _), kernel in candidates.items()
+        for ((has_residual, _), _), kernel in candidates.items()
     )
     (folder / "probes.cpp").write_text(source)
     nvcc.link([folder / "probes.cpp", *objects], folder / "probes.so")
@@ -100,7 +105,7 @@ def fastest(problem: Problem, purpose: str, probes: Mapping[str, Any]) -> str:
     """Time each tile of `probes` on the current stream."""
 
     def draw(*size: int) -> torch.Tensor:
-        return torch.randn(size, device="cuda", dtype=torch.float16)
+        return torch.randn(size, device="cuda", dtype=getattr(torch, problem.dtype))
 
     (batch, height, width), (outputs, rows, columns, inputs) = problem.pixels, problem.weight
     x, bias = draw(*problem.pixels, inputs), draw(outputs)
@@ -121,7 +126,7 @@ def fastest(problem: Problem, purpose: str, probes: Mapping[str, Any]) -> str:
         y.zero_()
         if refusal := launch(probe, weights[0]):
             failures.append(f"{tile}: {refusal.decode(errors='replace')}")
-        elif not (error := relative_error(y, expected)) <= TOLERANCE:
+        elif not (error := relative_error(y, expected)) <= torch.finfo(y.dtype).eps:
             failures.append(f"{tile}: its relative error is {error:.1e}")
         else:
             times[tile] = _milliseconds(lambda probe=probe: [launch(probe, weight) for weight in weights])  # type: ignore[misc]
@@ -152,11 +157,11 @@ def choose_tiles(problems: Mapping[Problem, str], task: Task, nvcc: Nvcc) -> dic
     files = {problem: folder / cache.make_key(problem) for problem in problems}
     tiles = {problem: file.read_text(errors="replace") for problem, file in files.items() if file.exists()}
     if missing := [problem for problem in problems if tiles.get(problem) not in TILES]:
-        probes = _build_probes({problem.has_residual for problem in missing}, nvcc, task.scratch)
+        probes = _build_probes({problem.form for problem in missing}, nvcc, task.scratch)
         with gpu_lock(device), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
             for number, problem in enumerate(missing):
                 task.report(progress("profiling", number, len(missing)))
-                candidates = {tile: probes[problem.has_residual, tile] for tile in TILES}
+                candidates = {tile: probes[problem.form, tile] for tile in TILES}
                 tiles[problem] = fastest(problem, problems[problem], candidates)
                 cache.write_atomically(files[problem], tiles[problem].encode())
     return tiles
