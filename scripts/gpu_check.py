@@ -108,6 +108,15 @@ class Check:
             "serve.txt", "scripts/serve_check.py", "--bundle", self.bundle(), "--out", self.out / "serve.json"
         )
 
+    def workflows(self) -> None:
+        self._workflow_check("workflows.txt", "--bundle", self.bundle(), "image", "inpaint", "long", "lora")
+
+    def sdxl(self) -> None:
+        self._workflow_check("sdxl.txt", "sdxl-build", "sdxl-time")
+
+    def _workflow_check(self, result: str, *args: object) -> None:
+        self.python(result, "scripts/workflow_check.py", "--out", self.out, "--work", self.work, *args)
+
 
 def _require(package: str) -> None:
     if not find_spec(package):
@@ -127,6 +136,8 @@ STAGES: dict[str, Callable[[Check], None]] = {
         Check.profile,
         Check.breadth,
         Check.serve,
+        Check.workflows,
+        Check.sdxl,
     )
 }
 

@@ -6,7 +6,6 @@ The file is written again after each result, so a run that is cut short keeps wh
 """
 
 import io
-import json
 import os
 import shutil
 import statistics
@@ -23,6 +22,7 @@ import click
 import httpx
 import numpy as np
 from PIL import Image
+from report import Report
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -33,20 +33,6 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.paths import find_bundle
 
 CONCURRENCY = 8
-
-
-class Report:
-    def __init__(self, path: Path) -> None:
-        self._path, self._start, self._lock = path, time.monotonic(), threading.Lock()
-        self._results: dict[str, Any] = {"finished_at_s": {}}
-        path.parent.mkdir(parents=True, exist_ok=True)
-
-    def add(self, name: str, result: Any) -> None:
-        with self._lock:
-            self._results[name] = result
-            self._results["finished_at_s"][name] = round(time.monotonic() - self._start, 1)
-            self._path.write_text(json.dumps(self._results, indent=2))
-            click.echo(f"{self._results['finished_at_s'][name]:5} s  {name}: {json.dumps(result)}")
 
 
 def lone(pipe: Any, server: TorchServe, values: dict[str, Any], repeats: int) -> dict[str, Any]:
