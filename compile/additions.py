@@ -8,7 +8,7 @@ from ait_diffusion.compile.recipes_file import lora_targets
 from ait_diffusion.compile.settings import Settings
 from ait_diffusion.runtime.inversion import Inversion, check_room, read_inversion, save_inversion
 from ait_diffusion.runtime.lora import PARTS
-from ait_diffusion.runtime.lora_file import Adapter, read_adapter, save_adapter
+from ait_diffusion.runtime.lora_file import Adapter, lora_file, read_adapter, save_adapter
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Additions:
 
     @property
     def loras(self) -> dict[str, str]:
-        return {name: f"loras/{name}.safetensors" for name in self.adapters}
+        return {name: lora_file(name) for name in self.adapters}
 
     @property
     def inversions(self) -> dict[str, str]:

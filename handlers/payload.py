@@ -2,11 +2,13 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import ait_diffusion
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.bundle import Bundle, describe_files
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.paths import MANIFEST
 
@@ -23,6 +25,30 @@ def check_name(name: str) -> str:
             fix="give another with --name",
         )
     return name
+
+
+@contextmanager
+def with_loras(bundle: Bundle, loras: Mapping[str, Path]) -> Iterator[Bundle]:
+    """`bundle` with these LoRAs for requests to name, as a folder of links that lasts for the block."""
+    if not loras:
+        yield bundle
+        return
+    from ait_diffusion.runtime.lora import Library  # Needs torch, which packaging otherwise does not.
+    from ait_diffusion.runtime.lora_file import lora_file, save_adapter
+
+    library, added = Library(bundle), {name: lora_file(name) for name in loras}
+    with tempfile.TemporaryDirectory(prefix="ait-diffusion-") as scratch:
+        folder = Path(scratch)
+        for name, source in loras.items():
+            save_adapter(library.read(source), folder / added[name])
+        for file in bundle.manifest.files.keys() - added.values():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).symlink_to(bundle.path / file)
+        manifest = bundle.manifest.model_copy(deep=True)
+        manifest.loras |= added
+        manifest.files |= describe_files(folder, added.values())
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+        yield Bundle(folder, manifest)
 
 
 def payload(bundle: Bundle) -> dict[str, Path | str]:

@@ -108,6 +108,11 @@ def read_adapter(source: str | os.PathLike[str], shapes: Shapes, name: str | Non
     return Adapter(name or Path(source).stem, layers, torch.cat(values).detach())
 
 
+def lora_file(name: str) -> str:
+    """Where a bundle keeps the LoRA that requests call `name`."""
+    return f"loras/{name}.safetensors"
+
+
 def save_adapter(adapter: Adapter, path: Path) -> None:
     """As one safetensors file that needs no settings beside it."""
     tensors = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ait_diffusion.cli.common import bundle_option
+from ait_diffusion.cli.common import bundle_option, named_loras_option
 
 LOOPBACK_ONLY = "--http-address 127.0.0.1 --grpc-address 127.0.0.1 --metrics-address 127.0.0.1"
 
@@ -19,15 +19,17 @@ LOOPBACK_ONLY = "--http-address 127.0.0.1 --grpc-address 127.0.0.1 --metrics-add
     "--output", required=True, type=click.Path(path_type=Path), help="FILE.mar, or Triton's model repository."
 )
 @click.option("--name", help="The model's name in the server.  [default: FILE, or sd]")
-def command(bundle: str | None, server: str, output: Path, name: str | None) -> None:
+@named_loras_option
+def command(bundle: str | None, server: str, output: Path, name: str | None, loras: dict[str, Path]) -> None:
     """Write a bundle and the code that runs it as a TorchServe archive or a Triton model repository."""
     from ait_diffusion.handlers.inference_server import repository
+    from ait_diffusion.handlers.payload import with_loras
     from ait_diffusion.handlers.torchserve import archive
     from ait_diffusion.runtime.bundle import Bundle
     from ait_diffusion.runtime.errors import AitDiffusionError
     from ait_diffusion.runtime.paths import find_bundle
 
-    opened = Bundle.open(find_bundle(bundle))
+    opened = click.get_current_context().with_resource(with_loras(Bundle.open(find_bundle(bundle)), loras))
     try:
         if server == "triton":
             models = repository.package(opened, output, name or "sd")
