@@ -96,9 +96,7 @@ class Checkpoint:
     def load(self, part: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         """The stock module on the CPU, for inference."""
         if part in self.files:
-            with self._reading(part):
-                module = single_file.load(self.files[part], part, self.skeleton(part), self.config(part))
-            return nn.Module.to(module, dtype)
+            return single_file.fill(self.skeleton(part), self._in_file(part), dtype)
         variant, files = find_weights(self._folder(part))
         with self._reading(part):
             module, report = self._class(part).from_pretrained(
@@ -146,6 +144,10 @@ class Checkpoint:
         if checker is not None:  # given to from_pretrained, it would be printed whole in a warning
             pipe.register_modules(safety_checker=checker)
         return pipe
+
+    def _in_file(self, part: str) -> dict[str, torch.Tensor]:
+        with self._reading(part):
+            return single_file.find_weights(self.files[part], part, self.skeleton(part), self.config(part))
 
     def _folder(self, part: str) -> Path:
         if part in self.folders:
@@ -267,7 +269,9 @@ def resolve(
         if given:
             checkpoint = _with_part(checkpoint, part, given, token)
     for part in dict.fromkeys(_REQUIRED + checkpoint.parts):
-        if part not in checkpoint.files and part not in checkpoint.folders:
+        if part in checkpoint.files:
+            checkpoint._in_file(part)
+        elif part not in checkpoint.folders:
             _check_part(checkpoint._folder(part))
     return checkpoint
 

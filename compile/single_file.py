@@ -108,8 +108,8 @@ def describe_controlnet(unet: dict[str, Any]) -> Path:
     return _cached_folder(("controlnet", unet), lambda folder: controlnet_skeleton(unet).save_config(folder))
 
 
-def load(path: Path, part: str, skeleton: Any, config: dict[str, Any]) -> nn.Module:
-    """Fill `skeleton` with the part's weights from the file."""
+def find_weights(path: Path, part: str, skeleton: Any, config: dict[str, Any]) -> dict[str, Tensor]:
+    """The part's tensors under the names that `skeleton` has. They are mapped, so this reads little."""
     tensors = {key: value for key, value in read_weights(path)[0].items() if isinstance(value, Tensor)}
     wanted = skeleton.state_dict()
     if not wanted.keys() <= tensors.keys():
@@ -123,9 +123,11 @@ def load(path: Path, part: str, skeleton: Any, config: dict[str, Any]) -> nn.Mod
         if key not in tensors or tensors[key].squeeze().shape != wanted[key].squeeze().shape
     ]:
         raise _misfit(path, part, f"{len(wrong)} are missing or of another shape: {', '.join(wrong[:3])}")
-    skeleton.load_state_dict(
-        {key: tensors[key].float().reshape(x.shape) for key, x in wanted.items()}, assign=True
-    )
+    return {key: tensors[key].reshape(x.shape) for key, x in wanted.items()}
+
+
+def fill(skeleton: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
+    skeleton.load_state_dict({key: x.to(dtype) for key, x in weights.items()}, assign=True)
     for layer in skeleton.modules():
         if hasattr(layer, "position_ids"):  # The one buffer, which no file holds.
             layer.position_ids = torch.arange(layer.position_ids.shape[-1])[None]
