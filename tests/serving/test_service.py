@@ -77,7 +77,7 @@ def test_different_requests_share_steps_and_get_their_own_pictures(watched, mixe
     until(
         lambda: sum(n for (name, _), n in watched.metrics.items() if "steps" in name) == len(watched.batches)
     )
-    assert watched.metrics["ait_images_total", "false"] == 11
+    assert watched.metrics["ait_images_total", "false"] == 12
 
 
 def test_a_short_request_overtakes_and_a_cancelled_one_frees_its_jobs(watched):

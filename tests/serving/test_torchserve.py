@@ -74,7 +74,7 @@ def test_plain_text_is_the_prompt_and_stays_out_of_the_log(server, expected):
     assert_same(
         [reply.content], expected({"prompt": "a secret green square", "seed": int(reply.headers["x-seed"])})
     )
-    assert post(server, {**QUICK, "prompt": "secret " * 400}).status_code == 200
+    assert post(server, {**QUICK, "prompt": "secret " * 500}).status_code == 400  # too many tokens
     assert post(
         server, content='{"prompt": "secret', headers={"Content-Type": "application/json"}
     ).is_client_error
@@ -87,6 +87,8 @@ def test_plain_text_is_the_prompt_and_stays_out_of_the_log(server, expected):
         ('{"prompt": "a"}', "application/x-www-form-urlencoded", "curl -d"),
         ("prompt=a", "application/x-www-form-urlencoded", "curl -d"),
         ("", "application/json", "empty"),
+        ('{"prompt": "a", "image": "cat.png"}', "application/json", "not its name or URL"),
+        ('{"prompt": "a", "image": "AAAA"}', "application/json", "image"),
         ("null", "application/json", "JSON object"),
         ('{"prompt": "a", "guidance_scale": NaN}', "application/json", "guidance_scale"),
     ],

@@ -79,7 +79,9 @@ def test_an_idle_worker_does_not_stall_a_busy_one(server, mixed, expected):
     for _ in range(2):
         assert_same([post(server, long).content], expected(long))
     with ThreadPoolExecutor(6) as pool:
-        assert [reply.status_code for reply in pool.map(lambda v: post(server, v), mixed * 2)] == [200] * 12
+        assert [reply.status_code for reply in pool.map(lambda v: post(server, v), mixed * 2)] == [
+            200
+        ] * 2 * len(mixed)
 
 
 def test_mixed_load_with_a_worker_killed(bundle, tmp_path):

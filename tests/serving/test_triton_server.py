@@ -95,7 +95,13 @@ def server(bundle, tmp_path_factory):
 def inputs(values, api=grpc):
     tensors = []
     for name, value in values.items():
-        dtype = object if isinstance(value, str) else float if name == "guidance_scale" else np.int64
+        dtype = (
+            object
+            if isinstance(value, str)
+            else float
+            if name in ("guidance_scale", "strength")
+            else np.int64
+        )
         array = np.array([[0, value, 0]] * 2, dtype)[::-2, 1]  # a view, with negative strides
         tensors.append(api.InferInput(name, [1], utils.np_to_triton_dtype(array.dtype)))
         tensors[-1].set_data_from_numpy(array)
@@ -135,6 +141,7 @@ def test_requests_are_batched_and_fail_one_by_one(server, mixed, expected):
     assert "prompt (STRING)" in missing.message() and "guidance_scale (FP64)" in missing.message()
     assert late.status() == "StatusCode.INTERNAL" and "non-finite" in late.message()
     assert "input0" in unknown.message()
+    assert "absent" in infer(server, {**QUICK, "loras": '{"absent": 1.0}'}).message()
     until(lambda: metric(server.metrics, "ait_steps_total", 'batch_size="4"'))
     assert metric(server.metrics, "ait_stage_seconds_count", 'stage="decode"') >= 11
 
