@@ -20,7 +20,7 @@ from ait_diffusion.compile.components import Component, components_of
 from ait_diffusion.compile.files import INDEX, read_json
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.publish import check_destination, staged
-from ait_diffusion.compile.settings import Settings, choose_backend, fit_backend, make_target
+from ait_diffusion.compile.settings import Settings, choose_backend, make_target
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.worker import Worker
 from ait_diffusion.runtime import paths
@@ -41,6 +41,8 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     checks = preflight.run_checks(device, backend=backend)
     # Cached modules need no tools, so a build that may find them all asks for tools at its first miss.
     preflight.require(check for check in checks if check.name not in preflight.TOOLS or cache.is_empty())
+    if reason:
+        progress.say(f"using the {backend} back end: {reason}")
     checkpoint = resolve(
         settings.model,
         revision=settings.revision,
@@ -50,9 +52,6 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         controlnet=settings.controlnet,
         prediction_type=settings.prediction_type,
     )
-    backend, reason = fit_backend(settings, checkpoint, backend, reason)
-    if reason:
-        progress.say(f"using the {backend} back end: {reason}")
     out = settings.out or paths.bundles() / checkpoint.name
     check_destination(out)
     checkpoint.check_stock_parts()

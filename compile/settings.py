@@ -73,19 +73,6 @@ def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
     return Extent(min=low, max=high, native=min(max(native, low), high), multiple=multiple)
 
 
-def fit_backend(settings: Settings, checkpoint: Checkpoint, backend: str, reason: str) -> tuple[str, str]:
-    """The choice of `choose_backend`, unless that cannot build this checkpoint."""
-    if backend != "aitemplate" or not checkpoint.vae_overflows_fp16:
-        return backend, reason
-    if settings.backend == "auto" and not settings.arch:
-        return "inductor", "AITemplate cannot build this model's VAE, which overflows fp16"
-    raise BuildError(
-        "the aitemplate back end cannot build SDXL with a VAE that overflows fp16",
-        cause="it computes in fp16 only, and the VAE's configuration has force_upcast",
-        fix="use --backend inductor, or a VAE made for fp16: --vae madebyollin/sdxl-vae-fp16-fix",
-    )
-
-
 def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "inductor") -> Target:
     check_family(checkpoint)
     device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)

@@ -13,10 +13,9 @@ from safetensors.torch import save_file
 from ait_diffusion.compile import layouts, single_file, vocabulary
 from ait_diffusion.compile.checkpoint import resolve
 from ait_diffusion.compile.family import check_family
-from ait_diffusion.compile.settings import Settings, fit_backend
 from ait_diffusion.compile.verify import verify_bundle
 from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.errors import BuildError, CheckpointError
+from ait_diffusion.runtime.errors import CheckpointError
 from tests.editing import edit_json
 from tests.stock import distance
 from tests.workflows.eager import build_eager, load_eager, use_eager
@@ -28,7 +27,7 @@ NARROW = {name: layouts.narrowed(spec) for name, spec in layouts.LAYOUTS.items()
 
 @pytest.fixture
 def offline(tmp_path, monkeypatch):
-    """Narrow families, and an open-clip-torch whose vocabulary has no merges, as the narrow tokenizer has none."""
+    """Narrow families, and an open-clip-torch with no merges, as the narrow tokenizer has none."""
     monkeypatch.setenv("AIT_DIFFUSION_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(layouts, "LAYOUTS", NARROW)
     (package := tmp_path / "site/open_clip").mkdir(parents=True)
@@ -204,13 +203,3 @@ def test_unsupported_models_and_controlnets_are_named(sd15, sdxl, sd21, tmp_path
     )
     with pytest.raises(CheckpointError, match="it is a StableDiffusionUpscalePipeline"):
         check_family(resolve(str(other)))
-
-
-def test_aitemplate_is_refused_by_name_for_a_vae_that_overflows(sdxl, tmp_path):
-    model = str(sdxl.checkpoint)
-    with pytest.raises(BuildError, match="aitemplate back end cannot build SDXL with a VAE that overflows"):
-        fit_backend(Settings(model, backend="aitemplate"), resolve(model), "aitemplate", "")
-    assert fit_backend(Settings(model), resolve(model), "aitemplate", "")[0] == "inductor"
-    fixed = shutil.copytree(sdxl.checkpoint / "vae", tmp_path / "vae")
-    edit_json(fixed / "config.json", lambda fields: fields.update(force_upcast=False))
-    assert fit_backend(Settings(model), resolve(model, vae=str(fixed)), "aitemplate", "")[0] == "aitemplate"

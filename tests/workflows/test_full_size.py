@@ -25,7 +25,7 @@ def test_match_counts_at_full_size(layout, tmp_path):
     expected["clip_2" if layout == "sdxl" else "clip"] = gelu_clip
     if layout == "sdxl":
         gelu_clip["fold_layer_norm"] += 1  # The final norm, into the projection.
-        # Its 70 transformer blocks are in 11 groups, and only the first convolution and norm precede the prompt.
+        # Its 70 transformer blocks are in 11 groups. Only a convolution and a norm precede the prompt.
         expected["unet"] |= dict(merge_linears=11, fold_upsampling=2, share_prefix=2)
         expected["unet"] |= dict(fuse_activation=2 * 17 + 70 + 3, fuse_residual=3 * 70 + 11 + 17 - 11 + 1)
     assert found == expected
