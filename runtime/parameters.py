@@ -6,6 +6,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from pydantic import BaseModel
 
 from ait_diffusion.runtime.manifest import Manifest
 from ait_diffusion.runtime.options import EMBEDS, PICTURES, Options
@@ -16,8 +17,23 @@ if TYPE_CHECKING:
 KEY = "ait-diffusion"
 
 
+class Parameters(BaseModel):
+    model: dict[str, str]
+    options: dict[str, Any]  # Of this one image.
+    needs: list[str]  # The options that were files, which are not stored.
+    words: list[str]  # Of the textual inversions.
+
+
+def model_names(manifest: Manifest) -> dict[str, str]:
+    """Pictures get shared, so these leave out the folders of the build machine."""
+    sources = {"source": manifest.source, **manifest.changes}
+    names = {
+        key: PurePath(text).name if PurePath(text).is_absolute() else text for key, text in sources.items()
+    }
+    return names | ({"revision": manifest.revision} if manifest.revision else {})
+
+
 def describe(job: "Job", manifest: Manifest) -> str:
-    """JSON: the model, the `options` that draw this one image, and the files that it `needs` again."""
     request = job.request
     options = {name: getattr(request.options, name) for name in Options.model_fields}
     needs = [name for name in PICTURES + EMBEDS if options.pop(name) is not None]
@@ -27,12 +43,11 @@ def describe(job: "Job", manifest: Manifest) -> str:
     if "control_image" not in needs:
         del options["controlnet_conditioning_scale"]
 
-    def public(source: str) -> str:  # Pictures get shared, and the folders of the build machine should not.
-        return PurePath(source).name if PurePath(source).is_absolute() else source
-
-    model = {name: public(source) for name, source in {"model": manifest.source, **manifest.changes}.items()}
     given = {name: value for name, value in options.items() if value is not None}
-    return json.dumps(model | {"revision": manifest.revision, "options": given, "needs": needs})
+    parameters = Parameters(
+        model=model_names(manifest), options=given, needs=needs, words=request.prompts.words
+    )
+    return json.dumps(parameters.model_dump())  # In ASCII, which a plain text chunk can hold.
 
 
 def save_png(image: Image.Image, file: IO[bytes], **settings: Any) -> None:

@@ -25,6 +25,7 @@ class Prompts:
     token_ids: dict[str, Tensor]  # [chunks, rows, positions] for each encoder.
     ends: list[int]  # Where each row's first chunk ends, which is where SDXL pools.
     clip_skip: int
+    words: list[str]  # The textual inversions that were used.
     given: dict[int, dict[str, Tensor]]  # By row: "text" and "pooled", in place of the encoders' results.
 
     @property
@@ -81,19 +82,20 @@ class Tokenizer:
         }
         last = next(reversed(self._tokenizers))
         ends = [row.index(self._tokenizers[last].eos_token_id) for row in token_ids[last][0].tolist()]
-        return Prompts(token_ids, ends, clip_skip, given)
+        words = {word for name in names for word in self._split(getattr(options, name) or "")[1::2]}
+        return Prompts(token_ids, ends, clip_skip, sorted(words), given)
+
+    def _split(self, text: str) -> list[str]:
+        """Plain text at the even indices, and the textual inversions' words at the odd ones."""
+        choices = "|".join(map(re.escape, sorted(self.words, key=len, reverse=True)))
+        return re.split(rf"(?<!\w)({choices})(?!\w)", text.lower()) if choices else [text]
 
     def _ids(self, encoder: str, name: str, text: str) -> list[int]:
-        words = self.words
         ids: list[int] = []
-        choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-        # Splitting on a group leaves each word that was found at an odd index.
-        for index, piece in enumerate(
-            re.split(rf"(?<!\w)({choices})(?!\w)", text.lower()) if words else [text]
-        ):
+        for index, piece in enumerate(self._split(text)):
             with self._lock:
                 ids += (
-                    words[piece][encoder]
+                    self.words[piece][encoder]
                     if index % 2
                     else self._tokenizers[encoder](piece, add_special_tokens=False, verbose=False).input_ids
                 )

@@ -14,6 +14,7 @@ from ait_diffusion.cli.output_files import choose_files, save
 from ait_diffusion.cli.work import read_parameters, read_prompts
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import EMBEDS, PICTURES, Options, SchedulerName
+from ait_diffusion.runtime.parameters import model_names
 
 if TYPE_CHECKING:
     from ait_diffusion.runtime.pipeline import Pipeline
@@ -29,7 +30,7 @@ def _option(field: str, kind: Any, *flags: str) -> Any:
     )
 
 
-def _loras(texts: tuple[str, ...]) -> tuple[dict[str, float], dict[str, Path]]:
+def _loras(texts: tuple[str, ...], stored: dict[str, float]) -> tuple[dict[str, float], dict[str, Path]]:
     """Each LoRA's scale, and the file of each that is not the bundle's own, by name."""
     scales: dict[str, float] = {}
     files = {}
@@ -41,8 +42,8 @@ def _loras(texts: tuple[str, ...]) -> tuple[dict[str, float], dict[str, Path]]:
             while name in scales:
                 name += "_"
             files[name] = path
-        scales[name] = float(scale or 1)
-    return scales, files
+        scales[name] = float(scale or stored.get(name, 1))
+    return stored | scales, files
 
 
 @contextmanager
@@ -134,8 +135,10 @@ def command(
     has_prompt = "prompt" in given or "prompt_embeds" in given
     if (prompts and has_prompt) or not (prompts or has_prompt or like):
         raise click.UsageError("give either a PROMPT or --prompts FILE")
-    scales, lora_files = _loras(lora)
-    given = (read_parameters(like, given) if like else {}) | given | ({"loras": scales} if scales else {})
+    stored = read_parameters(like, given) if like else None
+    given = (stored.options if stored else {}) | given
+    scales, lora_files = _loras(lora, given.get("loras") or {})
+    given |= {"loras": scales} if scales else {}
     requests = _parse(read_prompts(prompts) if prompts else {"": {}}, given)
     files = choose_files(output, sum(each.num_images_per_prompt for each in requests.values()), overwrite)
 
@@ -144,6 +147,11 @@ def command(
     with Pipeline.load(bundle, device) as pipe:
         for name, path in lora_files.items():
             pipe.load_lora(name, path)
-        for word, path in inversions:
-            pipe.load_textual_inversion(path, word)
+        words = [pipe.load_textual_inversion(path, word) for word, path in inversions]
+        if stored and (missing := set(stored.words) - {*words, *pipe.bundle.manifest.inversions}):
+            raise RequestError(
+                f"{like} was drawn with the word {min(missing)!r}", fix="add its --textual-inversion"
+            )
+        if stored and stored.model != model_names(pipe.bundle.manifest):
+            click.echo(f"warning: {like} was drawn by another model: {stored.model}", err=True)
         _draw(pipe, requests, files, overwrite and output is not None)

@@ -8,7 +8,8 @@ from typing import Any
 from PIL import Image
 
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.parameters import KEY
+from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.parameters import KEY, Parameters
 
 
 def read_prompts(path: Path) -> dict[str, dict[str, Any]]:
@@ -32,21 +33,18 @@ def read_prompts(path: Path) -> dict[str, dict[str, Any]]:
     return requests
 
 
-def read_parameters(path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """The options stored in a PNG. The files that it was drawn from must be `given` again."""
+def read_parameters(path: Path, given: dict[str, Any]) -> Parameters:
+    """What is stored in a PNG. The files that it was drawn from must be `given` again."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
-            stored = json.loads(image.info[KEY])
-        options, missing = (
-            dict(stored["options"]),
-            [str(name) for name in stored["needs"] if name not in given],
-        )
-    except (OSError, KeyError, TypeError, ValueError):
+            stored = Parameters.model_validate_json(image.info[KEY])
+        Options.parse({"prompt": "", "loras": stored.options.get("loras")})
+    except (OSError, KeyError, ValueError):
         raise RequestError(
             f"{path} holds no parameters", fix="give a PNG as ait-diffusion wrote it, before any editing"
         ) from None
-    if missing:
+    if missing := [name for name in stored.needs if name not in given]:
         raise RequestError(
             f"{path} was drawn with a file", fix=f"give it again with --{missing[0].replace('_', '-')}"
         )
-    return options
+    return stored

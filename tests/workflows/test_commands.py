@@ -7,8 +7,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
+from safetensors.torch import save_file
 
 from ait_diffusion import Pipeline
 from ait_diffusion.cli import main
@@ -81,11 +83,23 @@ def test_a_png_holds_what_draws_it_again(run, generate, sd15, tmp_path):
     assert distance(Image.open("image-1.png"), expected[0]) < 0.5
     assert str(tmp_path.parent) not in Image.open("image-1.png").info[KEY]
 
-    assert run("generate", "--like", "image-1.png", *files).stdout == "image-2.png\n"
+    assert (
+        run("generate", "--like", "image-1.png", *files[:5], "my style.safetensors").stdout == "image-2.png\n"
+    )
     assert distance(Image.open("image-2.png"), Image.open("image-1.png")) < CLOSE
     assert "give it again with --image" in run("generate", "--like", "image-1.png").stderr
     assert "no LoRA named my_style" in run("generate", "--like", "image-1.png", *files[:4]).stderr
     assert "holds no parameters" in run("generate", "--like", "photo.png").stderr
+
+
+def test_a_png_remembers_its_textual_inversion(run, generate):
+    save_file({"emb_params": torch.eye(32)[:2]}, "toy.safetensors")
+    generate("a Teddy", "--textual-inversion", "teddy=toy.safetensors")
+    assert "drawn with the word 'teddy'" in run("generate", "--like", "image.png").stderr
+    done = run("generate", "--like", "image.png", "--textual-inversion", "teddy=toy.safetensors")
+    assert (
+        "warning" not in done.stderr and distance(Image.open("image-1.png"), Image.open("image.png")) < CLOSE
+    )
 
 
 def test_a_name_that_is_taken_during_the_run_is_not_overwritten(tmp_path):
