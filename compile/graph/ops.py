@@ -30,7 +30,7 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
             value, gate = x.chunk(2, dim=-1)
             return value * F.gelu(gate)
         case _:
-            return {"silu": F.silu, "gelu": F.gelu, "sigmoid": torch.sigmoid}[activation](x)
+            return getattr(F, activation)(x)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:

@@ -15,16 +15,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import split_heads
-from ait_diffusion.compile.kernels.launch import Gpu, Tiled, await_inputs, ceil_div, fetch_ahead, launch
+from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, fetch_ahead, launch
+from ait_diffusion.compile.kernels.tiles import Tiled
 
 
 @triton.jit
-def _columns(rows, valid, START: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
-    """COUNT columns from START of the `rows` pointers, with zeros past SIZE and in rows that are not valid."""
-    columns = START + tl.arange(0, COUNT)[None, :]
-    if valid is not None:
+def _read(rows, valid, tiles, start, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+    """COUNT of a head's SIZE columns, padded with zeros: at the `rows` pointers, or in `tiles` at `start`."""
+    columns = FIRST + tl.arange(0, COUNT)[None, :]
+    if tiles is not None:
+        block = tiles.load([tl.program_id(2), tl.program_id(1), start, FIRST]).reshape(rows.shape[0], COUNT)
+    elif valid is not None:
         block = tl.load(rows[:, None] + columns, valid[:, None] & (columns < SIZE), 0)
-    elif START + COUNT > SIZE:
+    elif FIRST + COUNT > SIZE:
         block = tl.load(rows[:, None] + columns, columns < SIZE, 0)
     else:
         block = tl.load(rows[:, None] + columns)
@@ -32,22 +35,13 @@ def _columns(rows, valid, START: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.con
 
 
 @triton.jit
-def _get(rows, tiles, at, valid, START: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
-    if tiles is not None:
-        block = tiles.load([at[0], at[1], at[2], START]).reshape(rows.shape[0], COUNT)
-    else:
-        block = _columns(rows, valid, START, COUNT, SIZE)
-    return block
-
-
-@triton.jit
 def _attend(
-    acc, acc2, peak, total, q, q2, k, v, valid, kt, kt2, vt, vt2, at,
+    acc, acc2, peak, total, q, q2, k, v, valid, k_tiles, k_tiles2, v_tiles, v_tiles2, start,
     SCALE: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, D2: tl.constexpr, DV: tl.constexpr,
 ):  # fmt: skip
-    scores = tl.dot(q, _get(k, kt, at, valid, 0, D, SIZE).T)
+    scores = tl.dot(q, _read(k, valid, k_tiles, start, 0, D, SIZE).T)
     if D2 > 0:
-        scores = tl.dot(q2, _get(k, kt2, at, valid, D, D2, SIZE).T, scores)
+        scores = tl.dot(q2, _read(k, valid, k_tiles2, start, D, D2, SIZE).T, scores)
     if valid is not None:
         scores = tl.where(valid[None, :], scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
@@ -55,19 +49,21 @@ def _attend(
     decay = tl.exp2(peak - new_peak)
     total = total * decay + tl.sum(weights, 1)
     weights = weights.to(q.dtype)
-    acc = tl.dot(weights, _get(v, vt, at, valid, 0, DV, SIZE), acc * decay[:, None])
+    acc = tl.dot(weights, _read(v, valid, v_tiles, start, 0, DV, SIZE), acc * decay[:, None])
     if D2 > 0:
-        acc2 = tl.dot(weights, _get(v, vt2, at, valid, D, D2, SIZE), acc2 * decay[:, None])
+        acc2 = tl.dot(weights, _read(v, valid, v_tiles2, start, D, D2, SIZE), acc2 * decay[:, None])
     return acc, acc2, new_peak, total
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def aitd_attention(
-    out, ahead, ahead_bytes, q, k, v, kt, kt2, vt, vt2, queries, keys, q_stride, k_stride, v_stride, out_stride,
+    out, ahead, ahead_bytes, q, k, v, k_tiles, k_tiles2, v_tiles, v_tiles2,
+    queries, keys, q_stride, k_stride, v_stride, out_stride,
     SCALE: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, D2: tl.constexpr, DV: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A program takes BM queries of one head. If DV < D, it makes only DV of the head's outputs."""
+    fetch_ahead(ahead, ahead_bytes)
     queries, keys, image = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32), tl.program_id(2)
     head = tl.program_id(1) // (D // DV) * SIZE
     part = head + tl.program_id(1) % (D // DV) * DV
@@ -78,24 +74,23 @@ def aitd_attention(
     acc, acc2 = tl.zeros((BM, DV), tl.float32), tl.zeros((BM, max(D2, 16)), tl.float32)
     peak, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
 
-    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
-    query = _columns(q_rows, rows < queries, 0, D, SIZE)
-    query2 = _columns(q_rows, rows < queries, D, D2, SIZE) if D2 > 0 else query
+    query = _read(q_rows, rows < queries, None, 0, 0, D, SIZE)
+    query2 = _read(q_rows, rows < queries, None, 0, D, D2, SIZE) if D2 > 0 else query
     whole = 0
     if BN > 0:
         whole = keys // BN * BN
         for start in range(0, whole, BN):
             index = start + tl.arange(0, BN)
             acc, acc2, peak, total = _attend(
-                acc, acc2, peak, total, query, query2, k + index * k_stride, v + index * v_stride, None, kt, kt2, vt, vt2, (image, tl.program_id(1), start),
-                SCALE, SIZE, D, D2, DV,
+                acc, acc2, peak, total, query, query2, k + index * k_stride, v + index * v_stride,
+                None, k_tiles, k_tiles2, v_tiles, v_tiles2, start, SCALE, SIZE, D, D2, DV,
             )  # fmt: skip
     for start in tl.range(whole, keys, TAIL, num_stages=1 if BN > 0 else None):
         index = start + tl.arange(0, TAIL)
         acc, acc2, peak, total = _attend(
-            acc, acc2, peak, total, query, query2, k + index * k_stride, v + index * v_stride, index < keys, None, None, None, None, (image, 0, start),
-            SCALE, SIZE, D, D2, DV,
+            acc, acc2, peak, total, query, query2, k + index * k_stride, v + index * v_stride,
+            index < keys, None, None, None, None, start, SCALE, SIZE, D, D2, DV,
         )  # fmt: skip
 
     out_rows, valid = (out + (image * queries + rows) * out_stride + part)[:, None], (rows < queries)[:, None]
@@ -116,7 +111,7 @@ class Attention:
     warps: int
     stages: int
 
-    tiled: bool = False
+    tiled: bool = False  # Read whole blocks through the copy engine.
 
     kind = "triton"
 
@@ -128,13 +123,16 @@ class Attention:
         # The library's kernels may leave tokens in another order than ours read them in.
         q, k, v = (x if _has_plain_rows(x) else x.contiguous() for x in (q, k, v))
         tiles = {
-            name + end: Tiled(split_heads(x, heads), (1, 1, self.keys, size)) if self.tiled and size else None
-            for name, x in (("kt", k), ("vt", v))
+            f"{name}_tiles{end}": Tiled(split_heads(x, heads), (1, 1, self.keys, size))
+            if self.tiled and size
+            else None
+            for name, x in (("k", k), ("v", v))
             for end, size in (("", first), ("2", second))
         }
+        programs = ceil_div(queries, self.queries), heads * first // outputs, q.shape[0]
         return launch(
-            aitd_attention, (ceil_div(queries, self.queries), heads * first // outputs, q.shape[0]),
-            self.warps, self.stages, **tiles, out=out, q=q, k=k, v=v, queries=queries, keys=math.prod(k.shape[1:-1]),
+            aitd_attention, programs, self.warps, self.stages,
+            out=out, q=q, k=k, v=v, **tiles, queries=queries, keys=math.prod(k.shape[1:-1]),
             q_stride=q.stride(-2), k_stride=k.stride(-2), v_stride=v.stride(-2), out_stride=q.shape[-1],
             SCALE=scale * math.log2(math.e), SIZE=q.shape[-1] // heads, D=first, D2=second, DV=outputs,
             BM=self.queries, BN=self.keys, TAIL=self.tail, HOPPER=self.gpu.hopper,

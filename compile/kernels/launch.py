@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ait_diffusion.compile.kernels.tiles import Tiled, plain
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,6 @@ class Gpu:
     def hopper(self) -> bool:
         """Whether it has the tensor copy engine and dependent launch, as later GPUs do too."""
         return self.capability >= 90
-
-
-@dataclass(frozen=True)
-class Tiled:
-    """An argument that the kernel reads in blocks through the tensor copy engine."""
-
-    tensor: Tensor
-    block: tuple[int, ...]
-
-
-def plain(argument: Any) -> Any:
-    return argument.tensor if isinstance(argument, Tiled) else argument
 
 
 OUTPUTS = ("out", "out2")  # The one tensor that a kernel writes, and the same in blocks of another size.
@@ -52,9 +41,7 @@ class Launch:
 
     def arguments(self) -> dict[str, Any]:
         described = {
-            name: TensorDescriptor.from_tensor(value.tensor, list(value.block))
-            for name, value in self.args.items()
-            if isinstance(value, Tiled)
+            name: value.descriptor() for name, value in self.args.items() if isinstance(value, Tiled)
         }
         return self.args | described | {"num_warps": self.warps, "num_stages": self.stages}
 
@@ -107,14 +94,13 @@ def fetch_ahead(ahead, ahead_bytes):
     """Start this program's share of the next op's weights on their way into the L2 cache."""
     if ahead is not None:
         programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
-        program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(
-            0
-        ) + tl.program_id(0)
+        plane = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+        program = plane * tl.num_programs(0) + tl.program_id(0)
         share = tl.cdiv(ahead_bytes, programs * 1024) * 1024
         size = tl.minimum(share, ahead_bytes - program * share)
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+            " setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
             "=r,l,r",
             [ahead.to(tl.int64) + program * share, size],
             tl.int32,

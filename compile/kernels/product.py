@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import upsampled_size
-from ait_diffusion.compile.kernels.launch import Gpu, Tiled, ceil_div, launch
+from ait_diffusion.compile.kernels.launch import Gpu, ceil_div, launch
 from ait_diffusion.compile.kernels.product_kernel import aitd_product, aitd_sum_splits
+from ait_diffusion.compile.kernels.tiles import Tiled
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "quick_gelu": 3, "geglu": 4}
 
@@ -57,7 +58,7 @@ class Product:
     stages: int
     splits: int = 1  # Of the depth, at the tuned shape. Larger shapes fill the GPU with fewer.
 
-    tiled: bool = False
+    tiled: bool = False  # Read the residual and write the output through the copy engine.
 
     kind = "triton"
 
@@ -129,7 +130,7 @@ class Product:
             parts = x.new_empty(most, dtype=torch.float32)
             first = epilogue | dict.fromkeys(("bias", "channel_bias", "residual"))
             first |= {"out": parts, "bias_stride": 0, "ACTIVATION": 0}
-        operands = self._operands("", x, weight) | {"out2": None, "residual2": None, "TILED": self.tiled}
+        operands = self._operands("", x, weight) | {"out2": None, "residual2": None, "TILED_OUT": self.tiled}
         if self.tiled:
             first = dict(first)
             for name in ("out", "residual"):

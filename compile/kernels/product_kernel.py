@@ -18,17 +18,6 @@ def _gelu(x):
 
 
 @triton.jit
-def _activate(y, ACTIVATION: tl.constexpr):
-    if ACTIVATION == 1:
-        y *= tl.sigmoid(y)
-    elif ACTIVATION == 2:
-        y = _gelu(y)
-    elif ACTIVATION == 3:
-        y *= tl.sigmoid(1.702 * y)
-    return y
-
-
-@triton.jit
 def _add_bias(y, bias, columns, N):
     if bias is not None:
         y += tl.load(bias + columns, columns < N, 0).to(tl.float32)[None, :]
@@ -36,55 +25,31 @@ def _add_bias(y, bias, columns, N):
 
 
 @triton.jit
-def _store(y, out, pixels, valid, columns, N):
-    tl.store(out + pixels[:, None] * N + columns[None, :], y, valid[:, None] & (columns < N)[None, :])
-
-
-@triton.jit
-def _finish(
-    y, out, bias, channel_bias, residual, pixels, images, valid, columns, N, bias_stride,
-    ACTIVATION: tl.constexpr,
-):  # fmt: skip
-    mask = valid[:, None] & (columns < N)[None, :]
+def _finish(y, out, bias, channel_bias, residual, rows, corner, n, N, bias_stride, ACTIVATION: tl.constexpr):
+    """Store channels from `n` on. With the box's `corner`, `out` and `residual` are descriptors."""
+    pixels, images, valid = rows
+    columns = n + tl.arange(0, y.shape[1])
+    places, mask = pixels[:, None] * N + columns[None, :], valid[:, None] & (columns < N)[None, :]
+    if residual is not None:
+        if corner is not None:
+            skip = residual.load([corner[0], corner[1], corner[2], n]).reshape(y.shape)
+        else:
+            skip = tl.load(residual + places, mask, 0)
     y = _add_bias(y, bias, columns, N)
     if channel_bias is not None:
         y += tl.load(channel_bias + images[:, None] * bias_stride + columns[None, :], mask, 0).to(tl.float32)
-    y = _activate(y, ACTIVATION)
+    if ACTIVATION == 1:
+        y *= tl.sigmoid(y)
+    elif ACTIVATION == 2:
+        y = _gelu(y)
+    elif ACTIVATION == 3:
+        y *= tl.sigmoid(1.702 * y)
     if residual is not None:
-        y += tl.load(residual + pixels[:, None] * N + columns[None, :], mask, 0).to(tl.float32)
-    _store(y, out, pixels, valid, columns, N)
-
-
-@triton.jit
-def _finish_tiled(
-    y,
-    out,
-    bias,
-    channel_bias,
-    residual,
-    image,
-    row,
-    column,
-    n,
-    images,
-    B,
-    N,
-    bias_stride,
-    ACTIVATION: tl.constexpr,
-):
-    columns = n + tl.arange(0, y.shape[1])
-    if residual is not None:
-        r = residual.load([image, row, column, n]).reshape(y.shape)
-    y = _activate(_add_bias(y, bias, columns, N), ACTIVATION)
-    if channel_bias is not None:
-        y += tl.load(
-            channel_bias + images[:, None] * bias_stride + columns[None, :],
-            (images < B)[:, None] & (columns < N)[None, :],
-            0,
-        ).to(tl.float32)
-    if residual is not None:
-        y += r.to(tl.float32)
-    out.store([image, row, column, n], y.to(out.dtype).reshape(out.block_shape))
+        y += skip.to(tl.float32)
+    if corner is not None:
+        out.store([corner[0], corner[1], corner[2], n], y.to(out.dtype).reshape(out.block_shape))
+    else:
+        tl.store(out + places, y, mask)
 
 
 @triton.jit
@@ -106,24 +71,33 @@ def _accumulate(
         weight = tl.make_tensor_descriptor(weight, [weight_rows, K], [K, 1], [BN, BK])
         if BN2 > 0:
             weight2 = tl.make_tensor_descriptor(weight2, [weight_rows, K], [K, 1], [BN2, BK])
-    steps = TAPS * TAPS * tl.cdiv(C, BK)
-    for step in range(steps * split // splits, steps * (split + 1) // splits):
-        tap, channel = step % (TAPS * TAPS), step // (TAPS * TAPS) * BK
+    # Unless it knows that the loop runs, ptxas may wait for each tensor-core instruction in it.
+    blocks = tl.maximum(tl.cdiv(C, BK), 1)
+    start, stop = TAPS * TAPS * blocks * split // splits, TAPS * TAPS * blocks * (split + 1) // splits
+    tap, channel = start // blocks, start % blocks * BK
+    for _ in range(start, stop):  # Along each row of the weights, which come from main memory.
         a = x.load([image, row + tap // TAPS, column + tap % TAPS, channel]).reshape(TB * TH * TW, BK)
         acc = tl.dot(a, weight.load([n, tap * C + channel]).T, acc)
         if BN2 > 0:
             acc2 = tl.dot(a, weight2.load([n2, tap * C + channel]).T, acc2)
+        channel += BK
+        if TAPS > 1:
+            tap, channel = tl.where(channel < C, tap, tap + 1), tl.where(channel < C, channel, 0)
     return acc, acc2
 
 
 @triton.jit(do_not_specialize=["B", "H", "W", "out_height", "out_width", "tiles"])
 def aitd_product(
-    out, ahead, ahead_bytes, out2, residual2, x, weight, weight2, first, first_weight, first_weight2, second, second_weight, second_weight2,
-    bias, channel_bias, residual, B, H, W, out_height, out_width, tiles, N, C, first_C, second_C, bias_stride,
-    TAPS: tl.constexpr, PHASES: tl.constexpr, ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr, TILED: tl.constexpr,
-    TB: tl.constexpr, TH: tl.constexpr, TW: tl.constexpr,
+    out, out2, ahead, ahead_bytes, x, weight, weight2,
+    first, first_weight, first_weight2, second, second_weight, second_weight2,
+    bias, channel_bias, residual, residual2,
+    B, H, W, out_height, out_width, tiles, N, C, first_C, second_C, bias_stride,
+    TAPS: tl.constexpr, PHASES: tl.constexpr, ACTIVATION: tl.constexpr, TILED_OUT: tl.constexpr,
+    SPLITS: tl.constexpr, PROCESSORS: tl.constexpr, TB: tl.constexpr, TH: tl.constexpr, TW: tl.constexpr,
     BN: tl.constexpr, BN2: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
+    """Arguments that end in 2 are the same tensors again, for the second accumulator's channels."""
+    fetch_ahead(ahead, ahead_bytes)
     B, H, W = tl.cast(B, tl.int32), tl.cast(H, tl.int32), tl.cast(W, tl.int32)
     out_height, out_width = tl.cast(out_height, tl.int32), tl.cast(out_width, tl.int32)
     GEGLU: tl.constexpr = ACTIVATION == 4
@@ -134,10 +108,10 @@ def aitd_product(
     else:
         tile, column = tile // tl.cdiv(W, TW), tile % tl.cdiv(W, TW) * TW
         image, row = tile // tl.cdiv(H, TH) * TB, tile % tl.cdiv(H, TH) * TH
-    split, parts = 0, 1
+    split, splits = 0, 1
     if SPLITS > 1:
-        split, parts = tl.program_id(1), _count_splits(tiles, SPLITS, PROCESSORS)
-        if split >= parts:
+        split, splits = tl.program_id(1), _count_splits(tiles, SPLITS, PROCESSORS)
+        if split >= splits:
             await_inputs(HOPPER)
             return
 
@@ -155,100 +129,56 @@ def aitd_product(
         if ((phase_y == 2) & (row + TH < H)) | ((phase_x == 2) & (column + TW < W)):
             await_inputs(HOPPER)
             return
-    pixels = (images * out_height + ys) * out_width + xs
     n2 = weight_n + (N if GEGLU else BN)
 
     acc = tl.zeros((TB * TH * TW, BN), tl.float32)
     acc2 = tl.zeros((TB * TH * TW, max(BN2, 16)), tl.float32)
-    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     acc, acc2 = _accumulate(
-        acc, acc2, x, weight, weight2, C, image, top, left, weight_n, n2, split, parts,
+        acc, acc2, x, weight, weight2, C, image, top, left, weight_n, n2, split, splits,
         B, H, W, weight_rows, TAPS, TB, TH, TW, BN, BN2, BK, HOPPER,
     )  # fmt: skip
     if first is not None:
         acc, acc2 = _accumulate(
-            acc, acc2, first, first_weight, first_weight2, first_C, image, row, column, n, n2, split, parts,
-            B, H, W, N, 1, TB, TH, TW, BN, BN2, BK, HOPPER,
+            acc, acc2, first, first_weight, first_weight2, first_C, image, row, column, n, n2,
+            split, splits, B, H, W, N, 1, TB, TH, TW, BN, BN2, BK, HOPPER,
         )  # fmt: skip
     if second is not None:
         acc, acc2 = _accumulate(
-            acc, acc2, second, second_weight, second_weight2, second_C, image, row, column, n, n2, split, parts,
-            B, H, W, N, 1, TB, TH, TW, BN, BN2, BK, HOPPER,
+            acc, acc2, second, second_weight, second_weight2, second_C, image, row, column, n, n2,
+            split, splits, B, H, W, N, 1, TB, TH, TW, BN, BN2, BK, HOPPER,
         )  # fmt: skip
 
-    columns = n + tl.arange(0, BN)
+    rows = ((split * B + images) * out_height + ys) * out_width + xs, images, valid
+    corner = (image, row, column) if TILED_OUT else None
     if GEGLU:
-        gate = _gelu(_add_bias(acc2, bias, N + columns, 2 * N))
-        if TILED:
-            out.store(
-                [image, row, column, n],
-                (_add_bias(acc, bias, columns, N) * gate).to(out.dtype).reshape(out.block_shape),
-            )
-        else:
-            _store(_add_bias(acc, bias, columns, N) * gate, out, pixels, valid, columns, N)
-    elif TILED:
-        _finish_tiled(
-            acc,
-            out,
-            bias,
-            channel_bias,
-            residual,
-            image,
-            row,
-            column,
-            n,
-            images,
-            B,
-            N,
-            bias_stride,
-            ACTIVATION,
-        )
-        if BN2 > 0:
-            _finish_tiled(
-                acc2,
-                out2,
-                bias,
-                channel_bias,
-                residual2,
-                image,
-                row,
-                column,
-                n + BN,
-                images,
-                B,
-                N,
-                bias_stride,
-                ACTIVATION,
-            )
+        columns = n + tl.arange(0, BN)
+        y = _add_bias(acc, bias, columns, N) * _gelu(_add_bias(acc2, bias, N + columns, 2 * N))
+        _finish(y, out, None, None, None, rows, corner, n, N, 0, 0)
     else:
-        if SPLITS > 1:
-            pixels += split * B * out_height * out_width
-        _finish(
-            acc, out, bias, channel_bias, residual, pixels, images, valid, columns, N, bias_stride, ACTIVATION
-        )
+        _finish(acc, out, bias, channel_bias, residual, rows, corner, n, N, bias_stride, ACTIVATION)
         if BN2 > 0:
             _finish(
-                acc2, out, bias, channel_bias, residual, pixels, images, valid, n + BN + tl.arange(0, BN2),
-                N, bias_stride, ACTIVATION,
+                acc2, out2 if TILED_OUT else out, bias, channel_bias, residual2 if TILED_OUT else residual,
+                rows, corner, n + BN, N, bias_stride, ACTIVATION,
             )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["M", "image_pixels", "tiles"])
 def aitd_sum_splits(
     out, ahead, ahead_bytes, parts, bias, channel_bias, residual, M, image_pixels, tiles, N, bias_stride,
-    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, HOPPER: tl.constexpr,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """out [M, N] from parts [splits, M, N]. The order of the sum is fixed, so results repeat exactly."""
-    M, splits = tl.cast(M, tl.int32), _count_splits(tiles, SPLITS, PROCESSORS)
-    pixels, columns = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-    mask = (pixels < M)[:, None] & (columns < N)[None, :]
-    images = pixels // tl.cast(image_pixels, tl.int32)
-    y = tl.zeros((BM, BN), tl.float32)
     fetch_ahead(ahead, ahead_bytes)
+    M, splits = tl.cast(M, tl.int32), _count_splits(tiles, SPLITS, PROCESSORS)
+    pixels, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN
+    columns = n + tl.arange(0, BN)[None, :]
+    mask = (pixels < M)[:, None] & (columns < N)
+    rows = pixels, pixels // tl.cast(image_pixels, tl.int32), pixels < M
+    y = tl.zeros((BM, BN), tl.float32)
     await_inputs(HOPPER)
     for split in tl.static_range(SPLITS):
-        y += tl.load(parts + (split * M + pixels[:, None]) * N + columns[None, :], mask & (split < splits), 0)
-    _finish(
-        y, out, bias, channel_bias, residual, pixels, images, pixels < M, columns, N, bias_stride, ACTIVATION
-    )
+        y += tl.load(parts + (split * M + pixels[:, None]) * N + columns, mask & (split < splits), 0)
+    _finish(y, out, bias, channel_bias, residual, rows, None, n, N, bias_stride, ACTIVATION)

@@ -7,10 +7,12 @@ import sys
 
 import pytest
 import torch
+import triton
 
 from ait_diffusion.compile.kernels.candidates import KERNELS, candidates
 from ait_diffusion.compile.kernels.launch import record
 from ait_diffusion.compile.kernels.offline import compile_all, compile_launch, distinct
+from ait_diffusion.compile.kernels.tiles import Tiled
 from ait_diffusion.compile.kernels.trial import Trial
 from ait_diffusion.compile.kernels.tuning import describe_gpu
 from ait_diffusion.runtime.cuda_graph import OVERLAP_MARK
@@ -30,6 +32,11 @@ def test_kernels_match_their_references_in_the_interpreter(configurations):
     assert json.loads(done.stdout) == {name: [] for name in [*SITES, "large mean"]}
 
 
+def ptxas_report(ptx):
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "-o", os.devnull, "-"]
+    return subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
+
+
 def check_compiled(launch, gpu):
     kernel = compile_launch(launch, gpu.capability)
     ptx = kernel.asm["ptx"]
@@ -38,9 +45,15 @@ def check_compiled(launch, gpu):
     assert kernel.metadata.name.startswith(OVERLAP_MARK)
     if launch.kernel.__name__ in ("aitd_product", "aitd_attention"):
         assert ("wgmma.mma_async" if gpu.hopper else "mma.sync") in ptx
+    # AOTInductor encodes descriptors by these rules, without asking Triton.
+    tiled = [launch.args[name] for name in launch.kernel.arg_names if isinstance(launch.args[name], Tiled)]
+    for argument, encoding in zip(tiled, kernel.metadata.tensordesc_meta or [], strict=True):
+        assert encoding["block_size"] == [*argument.kernel_block[:-1], argument.engine_box[-1]]
+        assert 16 << encoding["swizzle"] == argument.engine_box[-1] * argument.tensor.element_size()
     if gpu.hopper:  # It may be launched early, so nothing may be read before it has waited.
         before, waits, _ = ptx.partition("griddepcontrol.wait")
         assert waits
+        assert "serialized" not in ptxas_report(ptx)
         assert not any(read in before for read in ("ld.global", "cp.async.c", "cp.async.bulk.tensor"))
 
 

@@ -36,5 +36,5 @@ def compile_module(task: Task, library: Path) -> dict[str, int]:
         from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu  # Needs Triton.
 
         return compile_for_gpu(task, library)
-    compile_program(task, library, call_reference, {})
+    compile_program(task, library, lambda _: call_reference, {})
     return {}

@@ -1,7 +1,7 @@
 """A Program through torch.export and AOTInductor."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,23 @@ from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.graph.program import Call, Program
 from ait_diffusion.runtime.manifest import Interface, TensorSpec
 
+Caller = Callable[[Mapping[str, Tensor]], Call]  # From the weights, how to compute each op.
+
 
 class _Module(torch.nn.Module):
     """Weights are plain inputs, so the `.so` holds none and serves any checkpoint of its architecture."""
 
-    def __init__(self, program: Program, interface: Interface, call: Call) -> None:
+    def __init__(self, program: Program, interface: Interface, caller: Caller) -> None:
         super().__init__()
-        self.program, self.names, self.call = program, [*interface.inputs, *interface.weights], call
+        self.program, self.names, self.caller = program, [*interface.inputs, *interface.weights], caller
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         named = dict(zip(self.names, tensors, strict=True))
-        return tuple(output.contiguous() for output in self.program.run(named, named, self.call).values())
+        outputs = self.program.run(named, named, self.caller(named))
+        return tuple(output.contiguous() for output in outputs.values())
 
 
-def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
+def _export(task: Task, caller: Caller) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
     interface = task.interface
     varying = {name: span for name, span in interface.dims.items() if span.min < span.max}
     # An example size of 1 would be compiled in as a constant.
@@ -44,23 +47,25 @@ def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[
         torch.empty(spec.size(dims), dtype=getattr(torch, spec.dtype), device=task.target.device)
         for spec in specs
     ]
-    module = _Module(task.program, interface, call)
+    module = _Module(task.program, interface, caller)
     shapes = ([dynamic(spec) for spec in specs],)
     return torch.export.export(module, (examples,), dynamic_shapes=shapes, strict=False), examples
 
 
-def compile_program(task: Task, library: Path, call: Call, options: Mapping[str, Any]) -> None:
+def compile_program(task: Task, library: Path, caller: Caller, options: Mapping[str, Any]) -> None:
     options = {
         "aot_inductor.output_path": str(task.scratch / "module.so"),
         "aot_inductor.compile_wrapper_opt_level": "O0",  # It only launches kernels, and O1 is slow to build.
         "compile_threads": task.target.jobs,
         "layout_optimization": False,  # Everything is channels-last already.
         "pattern_matcher": False,  # The graph is fused already.
+        "use_joint_graph_passes": False,
+        "use_pre_grad_passes": False,
         "cpp.dynamic_threads": True,  # Use the cores of the host that runs it, not of this one.
         **options,
     }
     task.report("compiling")
     with torch.no_grad():
-        exported, examples = _export(task, call)
+        exported, examples = _export(task, caller)
         built = torch._inductor.aot_compile(exported.module(check_guards=False), (examples,), options=options)
     shutil.move(str(built), library)

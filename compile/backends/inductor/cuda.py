@@ -4,18 +4,16 @@ import math
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.backends.inductor.aot import compile_program
 from ait_diffusion.compile.backends.inductor.embedding import embed, patched_inductor
-from ait_diffusion.compile.graph.program import Node, call_reference, leaves
+from ait_diffusion.compile.graph.program import leaves
 from ait_diffusion.compile.graph.sites import Layout, find_sites
 from ait_diffusion.compile.kernels.candidates import KERNELS, Candidate, Reference
-from ait_diffusion.compile.kernels.launch import launching_with
+from ait_diffusion.compile.kernels.dispatch import dispatch
 from ait_diffusion.compile.kernels.tuning import tune
 from ait_diffusion.runtime.errors import BuildError
 
@@ -25,8 +23,6 @@ OPTIONS = {
     "comprehensive_padding": False,  # Our kernels take strides from the graph.
     "cpp.vec_isa_ok": False,  # The host code must run on any serving host's processor.
     "triton.unique_user_kernel_names": True,
-    "use_joint_graph_passes": False,
-    "use_pre_grad_passes": False,
 }
 
 
@@ -49,19 +45,7 @@ def compile_for_gpu(task: Task, library: Path) -> dict[str, int]:
     choices: list[Candidate] = [Reference(site.op) for site in sites]
     if not task.target.library_kernels:
         choices = tune(task, sites)
-    chosen = {
-        node: (choice, partial(embed, site.label))
-        for site, choice in zip(sites, choices, strict=True)
-        for node in site.nodes
-    }
-
-    def call(node: Node, args: dict[str, Any]) -> Tensor:
-        if node.op not in KERNELS:
-            return call_reference(node, args)
-        choice, embedder = chosen[node]
-        with launching_with(embedder):
-            return choice(**args)
-
     with patched_inductor():
-        compile_program(task, library, call, OPTIONS)
-    return dict(Counter(choice.kind for node, (choice, _) in chosen.items() if node.op in KERNELS))
+        compile_program(task, library, partial(dispatch, task.program, sites, choices, embed), OPTIONS)
+    kinds = [c.kind for site, c in zip(sites, choices, strict=True) if site.op in KERNELS for _ in site.nodes]
+    return dict(Counter(kinds))

@@ -22,7 +22,8 @@ from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 
-from ait_diffusion.compile.kernels.launch import OUTPUTS, Launch, Tiled, plain
+from ait_diffusion.compile.kernels.launch import OUTPUTS, Launch
+from ait_diffusion.compile.kernels.tiles import Tiled, plain
 
 
 @cache
@@ -74,18 +75,17 @@ def _lower(number: int, tensors: list[Any], sizes: list[Any], shape: list[Any]) 
     ):
         laid_out = ir.ExternKernel.require_exact_strides(tensor, node.meta["val"].stride())
         args[name] = laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
-    ir.UserDefinedTritonKernel(
-        kernel_idx=wrap.kernel_side_table.add_kernel(
-            _configured(launch.kernel, label, launch.warps, launch.stages)
-        ),
+    tiled = {name: value for name, value in launch.args.items() if isinstance(value, Tiled)}
+    kernel = _configured(launch.kernel, label, launch.warps, launch.stages)
+    ir.TMADescriptor._CACHE.clear()  # It would take descriptors of different boxes for the same.
+    call = ir.UserDefinedTritonKernel(
+        kernel_idx=wrap.kernel_side_table.add_kernel(kernel),
         grid=[sizes[:3]],
-        tma_descriptor_metadata={
-            name: ("stable", (value.block,))
-            for name, value in launch.args.items()
-            if isinstance(value, Tiled)
-        },
+        tma_descriptor_metadata={name: ("stable", (value.kernel_block,)) for name, value in tiled.items()},
         kernel_args=args,
     )
+    for name, value in tiled.items():
+        call.kwargs[name].engine_box = value.engine_box
     return out
 
 
@@ -123,8 +123,9 @@ def patched_inductor() -> Iterator[None]:
     stock_descriptor: Any = CppWrapperGpu._generate_stable_tma_descriptor
 
     def descriptor_in_cpp(wrapper: Any, descriptor: Any) -> None:
-        with patch.object(
-            sympy.Expr, "__format__", lambda size, _: str(size) if size.is_Atom else cexpr(size)
+        with (
+            patch.object(sympy.Expr, "__format__", lambda n, _: str(n) if n.is_Atom else cexpr(n)),
+            patch.object(descriptor, "block_shape", descriptor.engine_box),
         ):
             stock_descriptor(wrapper, descriptor)
 
