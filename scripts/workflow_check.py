@@ -4,8 +4,9 @@
     python scripts/workflow_check.py --out DIR sdxl-build sdxl-time
 
 The first four parts use the given bundle. `sdxl-build` writes a seeded SDXL into --work, builds it and
-verifies it, and `sdxl-time` times what it left. With no part named, all run. Each result goes into
-DIR/FIRST_PART.json at once, so a run that is cut short keeps what it had. It works offline.
+verifies it, and `sdxl-time` times what it left. With no part named, those six run. `controlnet` builds the
+bundle's model again with a seeded ControlNet. Each result goes into DIR/FIRST_PART.json at once, so a run
+that is cut short keeps what it had. It works offline.
 """
 
 import sys
@@ -31,7 +32,7 @@ from ait_diffusion.bench.cases import Case
 from ait_diffusion.bench.contenders import Diffusers, Ours, Work, median_ms
 from ait_diffusion.compile.build import build
 from ait_diffusion.compile.checkpoint import resolve
-from ait_diffusion.compile.layouts import write_seeded
+from ait_diffusion.compile.layouts import write_seeded, write_seeded_controlnet
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.settings import Settings
 from ait_diffusion.runtime.bundle import Bundle
@@ -80,7 +81,7 @@ class Pair:
         pipe, options = self.theirs.pipe, self.case.options | options
         if task:
             pipe = getattr(diffusers, type(pipe).__name__.replace("Pipeline", f"{task}Pipeline"))(
-                **pipe.components
+                **pipe.components, requires_safety_checker=False
             )
             pipe.set_progress_bar_config(disable=True)
         if task == "Img2Img":
@@ -112,7 +113,8 @@ class Check:
     steps: int
     rounds: int
     narrow: bool
-    settings: dict[str, Any]
+    whole: bool
+    library_kernels: bool
     peers: tuple[str, ...]
 
     @cached_property
@@ -173,22 +175,44 @@ class Check:
         if not result["change"] or not result["restored_exactly"]:
             raise AssertionError("the LoRA did not change the image and change it back")
 
+    def controlnet(self) -> None:
+        model, folder = self.pair.checkpoint.source, self.work / "controlnet"
+        write_seeded_controlnet("sd-v1-5", folder, narrow=self.narrow, dtype=torch.float16)
+        side = (self.pair.case.width,) * 2
+        bundle = self._build("controlnet", model, side, controlnet=str(folder))
+        pair, picture = Pair(bundle, None, self.steps, self.rounds), self.pair.picture()
+        stock = pair.theirs.pipe
+        network = pair.checkpoint.load("controlnet", stock.dtype).to(pair.device)
+        pair.theirs.pipe = diffusers.StableDiffusionControlNetPipeline(
+            **stock.components, controlnet=network, requires_safety_checker=False
+        )
+        pair.theirs.pipe.set_progress_bar_config(disable=True)
+        self.report.add(
+            "controlnet",
+            pair.compare(lambda: pair.draw(control_image=picture), lambda: pair.draw_stock(image=picture)),
+        )
+
+    def _build(self, name: str, model: str, side: tuple[int, ...], **settings: Any) -> Bundle:
+        start = time.monotonic()
+        if not self.whole:
+            settings |= {"width": side, "height": side, "batch_size": 1, "vae_encoder": False}
+        settings |= {"library_kernels": self.library_kernels, "safety_checker": False}
+        with Progress() as progress:
+            bundle = build(Settings(model, self.work / f"{name}-bundle", "inductor", **settings), progress)
+        modules = {
+            module: spec.model_dump(include={"kernels", "rewrites", "verified"})
+            for module, spec in bundle.manifest.modules.items()
+        }
+        self.report.add(f"{name}_build", {"seconds": round(time.monotonic() - start), "modules": modules})
+        return bundle
+
     def sdxl_build(self) -> None:
         start = time.monotonic()
         if not (model := self.work / "sdxl").exists():
             partial = Path(tempfile.mkdtemp(dir=self.work)) / model.name
             write_seeded("sdxl", partial, narrow=self.narrow, dtype=torch.float16).rename(model)
             self.report.add("sdxl_write_s", round(time.monotonic() - start))
-        start = time.monotonic()
-        with Progress() as progress:
-            bundle = build(
-                Settings(str(model), self.work / "sdxl-bundle", "inductor", **self.settings), progress
-            )
-        modules = {
-            name: spec.model_dump(include={"kernels", "rewrites", "verified"})
-            for name, spec in bundle.manifest.modules.items()
-        }
-        self.report.add("sdxl_build", {"seconds": round(time.monotonic() - start), "modules": modules})
+        self._build("sdxl", str(model), (128, 128) if self.narrow else (1024, 1024))
 
     def sdxl_time(self) -> None:
         pair = Pair(Bundle.open(self.work / "sdxl-bundle"), None, min(self.steps, 20), self.rounds)
@@ -231,17 +255,14 @@ FOLDER = click.Path(path_type=Path, resolve_path=True)
 @click.option(
     "--peer", "peers", multiple=True, type=click.Choice(["compile", "max-autotune"]), help="For SDXL."
 )
-@click.option("--whole", is_flag=True, help="Build SDXL as by default, not for one image of its native size.")
-@click.option("--library-kernels", is_flag=True, help="Build SDXL without tuning.")
-@click.option("--narrow", is_flag=True, help="Rehearse with a miniature SDXL.")
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-def main(out: Path, whole: bool, library_kernels: bool, parts: tuple[str, ...], **options: Any) -> None:
+@click.option("--whole", is_flag=True, help="Build as by default, not for one image of the native size.")
+@click.option("--library-kernels", is_flag=True, help="Build without tuning.")
+@click.option("--narrow", is_flag=True, help="Rehearse with miniature models.")
+@click.argument("parts", nargs=-1, type=click.Choice([*PARTS, "controlnet"]))
+def main(out: Path, parts: tuple[str, ...], **options: Any) -> None:
     options["work"].mkdir(parents=True, exist_ok=True)
-    parts, side = parts or PARTS, (128, 128) if options["narrow"] else (1024, 1024)
-    settings = {} if whole else {"width": side, "height": side, "batch_size": 1, "vae_encoder": False}
-    check = Check(
-        Report(out / f"{parts[0]}.json"), settings=settings | {"library_kernels": library_kernels}, **options
-    )
+    parts = parts or PARTS
+    check = Check(Report(out / f"{parts[0]}.json"), **options)
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     check.report.add(
         "machine", {"device": device, "torch": torch.__version__, "diffusers": diffusers.__version__}
