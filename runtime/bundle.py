@@ -131,6 +131,8 @@ class Bundle:
         words += ["--revision", manifest.revision] if manifest.revision else []
         for name, value in manifest.changes.items():
             words += [f"--{name.replace('_', '-')}", value]
+        for option, files in {"--lora": manifest.loras, "--textual-inversion": manifest.inversions}.items():
+            words += [f"{option}={name}={self.path / file}" for name, file in files.items()]
         words += ["--backend", manifest.backend] if manifest.device_type == "cuda" else []
         words += ["--width", str(width or manifest.width), "--height", str(height or manifest.height)]
         return shlex.join([*words, "--batch-size", str(manifest.max_batch)])

@@ -9,7 +9,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -33,15 +33,16 @@ def recipes_file(part: str) -> str:
     return f"{part}-recipes.safetensors"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Piece:
     """Rows of a module's weight, and how they are made."""
 
     module: str
     weight: str
-    rows: slice
-    recipe: Weight
-    parameters: frozenset[str]
+    start: int
+    stop: int
+    recipe: Weight = field(compare=False)
+    parameters: frozenset[str] = field(compare=False)
 
 
 class Recipes:
@@ -54,7 +55,7 @@ class Recipes:
         self.shapes: dict[str, list[int]] = described["shapes"]
         self.targets = {name: self.shapes[name] for name in described["targets"]}
         self.pieces = [
-            Piece(module, weight, slice(start, stop), recipe, frozenset(recipe.parameters()))
+            Piece(module, weight, start, stop, recipe, frozenset(recipe.parameters()))
             for module, weight, start, stop, items in described["pieces"]
             for recipe in [Weight.from_json(items)]
         ]
@@ -89,8 +90,10 @@ class Library:
         return tuple((self._get(name), scale) for name, scale in sorted(scales.items()) if scale)
 
     def _get(self, name: str) -> Adapter:
-        adapter = self._named[name] or self.read(self._bundle.path / self._bundle.manifest.loras[name], name)
-        self._named[name] = adapter
+        if (adapter := self._named[name]) is None:
+            file = self._bundle.manifest.loras[name]
+            self._bundle.check_hashes([file])
+            adapter = self._named[name] = self.read(self._bundle.path / file, name)
         return adapter
 
 
@@ -118,7 +121,7 @@ class Merger:
                 is_changed = not piece.parameters.isdisjoint(terms[part])
                 if not is_changed and piece not in self._originals:
                     continue
-                rows = self._modules[piece.module].weights[piece.weight][piece.rows]
+                rows = self._modules[piece.module].weights[piece.weight][piece.start : piece.stop]
                 if not is_changed:
                     rows.copy_(self._originals.pop(piece))
                     continue

@@ -61,8 +61,12 @@ def _open(name: str, source: Any) -> Image.Image:
         if picture.width * picture.height > MAX_PICTURE_PIXELS:
             raise too_large
         picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I"):  # 16-bit grey, as in depth maps, which Pillow would clip to white.
-            picture = Image.fromarray((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8))
+        if picture.mode in ("I", "F"):
+            raise RequestError(
+                f"the {name} has 32-bit pixels, of no fixed range", fix="save it with 8 or 16 bits"
+            )
+        if picture.mode.startswith("I;16"):  # As in depth maps. Pillow would clip it to white.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
         if picture.has_transparency_data:
             ground = Image.new("RGBA", picture.size, "black" if name == "mask_image" else "white")
             picture = Image.alpha_composite(ground, picture.convert("RGBA"))

@@ -215,6 +215,8 @@ class Pipeline:
 
     def set_loras(self, scales: Mapping[str | os.PathLike[str], float]) -> None:
         """Merge these files, each at its scale, for later calls that name no LoRAs. `{}` removes them."""
+        if not isinstance(scales, Mapping):
+            raise RequestError("set_loras takes a dictionary of paths and scales, such as {path: 1.0}")
         Options.parse({"prompt": "", "loras": {str(n): scale for n, scale in enumerate(scales.values())}})
         choice = tuple((self._library.read(path), float(scale)) for path, scale in scales.items() if scale)
         with self.device.use():

@@ -5,10 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
 from peft import LoraConfig, get_peft_model
 from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
+from ait_diffusion.compile.layouts import LAYOUTS, skeletons
 from ait_diffusion.runtime.errors import CheckpointError, DeviceMemoryError, RequestError
 from ait_diffusion.runtime.lora import Merger
 from ait_diffusion.runtime.lora_keys import ldm_names
@@ -63,6 +65,17 @@ def test_kohya_with_the_original_names_matches_diffusers_own_loader(sdxl, tmp_pa
     stock.load_lora_weights(path)
     sdxl.pipe.load_lora("a", path)
     assert distance(sdxl.draw(loras={"a": 1}), sdxl.expected(stock=stock)) < CLOSE
+
+
+@pytest.mark.parametrize("layout", ["sd-v1-5", "sdxl"])
+def test_the_original_names_at_full_size_are_those_that_diffusers_converts(layout):
+    unet = skeletons(LAYOUTS[layout])["unet"]
+    tensors = unet.state_dict()
+    names = ldm_names([key.rpartition(".")[0] for key in tensors])
+    split = {key.rpartition(".")[::2]: tensor for key, tensor in tensors.items()}
+    original = {f"model.diffusion_model.{names[layer]}.{kind}": x for (layer, kind), x in split.items()}
+    converted = convert_ldm_unet_checkpoint(original, unet.config)
+    assert all(converted[key] is tensor for key, tensor in tensors.items())
 
 
 def test_peft_files_match_the_adapter_that_was_saved(sd15, tmp_path):

@@ -95,6 +95,7 @@ def claiming(side):
     ("value", "message"),
     [
         (encoded(photo())[:-200], "cut short or damaged"),
+        (encoded(photo().convert("F"), "TIFF"), "32-bit pixels"),
         (b"", "not a picture"),
         (encoded(photo(), "EPS"), "not a picture"),
         (claiming(8200), "more than 67,108,864 pixels"),
@@ -103,7 +104,7 @@ def claiming(side):
         ("https://example.com/cat.png", "not its name or URL"),
         (7, "base64"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_picture_is_named(read, value, message):
     with pytest.raises(RequestError, match=message):

@@ -60,6 +60,16 @@ def test_each_option_changes_the_image_as_it_does_in_diffusers(model, change):
     assert distance(model.assert_matches(**change), model.draw()) > 2 * CLOSE
 
 
+def test_sizes_can_be_lists_as_in_json(sdxl):
+    assert np.array_equal(sdxl.draw(original_size=[400, 300]), sdxl.draw(original_size=(400, 300)))
+
+
+@pytest.mark.parametrize("model", ["inpainting", "lcm"], indirect=True)
+def test_a_server_can_warm_up_without_a_picture(model):
+    model.pipe.warm_up()
+    assert model.draw().std() > 0.05
+
+
 def test_lcm_has_its_own_defaults(lcm):
     (job,) = lcm.pipe.start(Options(prompt="a cat"))
     assert (job.steps, job.request.rows) == (4, 1)
