@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ait_diffusion.compile.aitemplate_install import TESTED_COMMIT
 from ait_diffusion.runtime.errors import BuildError
 
 INSTALL_COMPILER = "install g++ (apt install g++, or dnf install gcc-c++), or point CXX at a C++ compiler"
@@ -103,7 +104,7 @@ KNOWN_ERRORS = [
     Known(
         r"static assertion failed",
         "CUTLASS, or the CUDA toolkit, rejects this kernel's configuration",
-        "use AITemplate's own CUTLASS at the commit that docs/aitemplate.md states, or --backend inductor",
+        f"use AITemplate at commit {TESTED_COMMIT} with its own CUTLASS, or build with --backend inductor",
     ),
     Known(
         r"InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler|cannot execute .cc1plus",
