@@ -53,7 +53,8 @@ class Known:
 
 _FREE_MEMORY = "lower --jobs, close other programs, or raise the container's memory limit"
 _KILLED = Known(
-    r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9|SIGKILL|^Killed$",
+    r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9"
+    r"|SIGKILL|^Killed$",
     "the build was killed, which the kernel does when memory runs out",
     _FREE_MEMORY,
 )

@@ -42,8 +42,11 @@ def _overlap_launches(handle: int) -> None:
     def kernel_name(node: Any) -> str | None:
         if _driver(driver.cuGraphNodeGetType, node) != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
             return None
-        function = _driver(driver.cuGraphKernelNodeGetParams, node).func
-        return _driver(driver.cuFuncGetName, function).decode() if int(function) else ""
+        try:
+            function = _driver(driver.cuGraphKernelNodeGetParams, node).func
+            return _driver(driver.cuFuncGetName, function).decode()
+        except RuntimeError:  # Libraries can load kernels in ways that leave no function to name.
+            return ""
 
     # CUDA 13 gave the plain names to the calls that take edge data.
     edges, remove, add = (

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +16,16 @@ from ait_diffusion.runtime.host import fork_error
 from ait_diffusion.runtime.modules.base import Module
 
 MAX_CALLS = 24  # Shapes whose buffers and graphs are kept, the least recently used going first.
+
+# torch keeps a cuBLAS workspace for every stream that it has seen, so closed devices pass theirs on.
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def _take_stream(device: torch.device) -> torch.cuda.Stream:
+    try:
+        return _idle_streams[device].pop()
+    except IndexError:
+        return torch.cuda.Stream(device)
 
 
 @dataclass
@@ -49,7 +59,7 @@ class Device:
         self._calls: OrderedDict[Hashable, Call] = OrderedDict()
         self._in_flight: dict[str, None] = {}  # Modules launched since the device was last seen to be well.
         self._unusable: DeviceError | None = None
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _take_stream(device) if device.type == "cuda" else None
         self._failed_allocations = self._count_failed_allocations()
 
     @contextmanager
@@ -124,6 +134,8 @@ class Device:
             if not self._unusable:
                 with self.use():
                     self._release(*modules)
+                if self._stream:
+                    _idle_streams[self.torch_device].append(self._stream)
             self._unusable = DeviceError("the pipeline is closed", fix="load it again with Pipeline.load")
 
     @contextmanager

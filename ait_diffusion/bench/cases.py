@@ -49,7 +49,8 @@ class Case:
 
     def __str__(self) -> str:
         guidance = "" if self.guidance > 1 else ", no guidance"
-        return f"{self.width}x{self.height}, {self.images} image{'s' * (self.images > 1)}, {self.steps} steps{guidance}"
+        images = f"{self.images} image{'s' * (self.images > 1)}"
+        return f"{self.width}x{self.height}, {images}, {self.steps} steps{guidance}"
 
 
 @dataclass

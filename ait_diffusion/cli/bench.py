@@ -73,7 +73,8 @@ def _bench_server(
 )
 @device_option
 @click.option(
-    "--peer", "peers", multiple=True, default=PEERS[:2], show_default=True, type=click.Choice([*PEERS, "none"]),
+    "--peer", "peers", multiple=True, default=PEERS[:2], show_default=True,
+    type=click.Choice([*PEERS, "none"]),
     help="diffusers as it is, or under torch.compile with CUDA graphs; repeat it for several.",
 )  # fmt: skip
 @click.option(

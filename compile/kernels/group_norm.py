@@ -116,7 +116,8 @@ class GroupNorm:
                 out=out, first=first, second=sources[1].contiguous() if sources[1:] else None, sums=sums,
                 weight=weight, bias=bias, image_pixels=rows * columns, C=width, FIRST_C=first.shape[-1],
                 SIZE=width // groups, SLOTS=slots, GROUPS=self.groups, CHUNKS=self.chunks,
-                ROWS=max(1, self.elements // (self.groups * slots)), EPS=eps, SILU=silu, HOPPER=self.gpu.hopper,
+                ROWS=max(1, self.elements // (self.groups * slots)),
+                EPS=eps, SILU=silu, HOPPER=self.gpu.hopper,
             )  # fmt: skip
 
         sums = None

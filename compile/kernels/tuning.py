@@ -67,9 +67,8 @@ def _choose(
             for option, time in batched.items()
         }
     for option in sorted(times, key=times.__getitem__):
-        print(
-            f"timed {site} x{len(site.nodes)}: {times[option] * 1e6:.1f} us, {batched.get(option, 0) * 1e6:.1f} us in a batch: {option}"
-        )
+        alone, in_batch = times[option] * 1e6, batched.get(option, 0) * 1e6
+        print(f"timed {site} x{len(site.nodes)}: {alone:.1f} us, {in_batch:.1f} us in a batch: {option}")
     trial = Trial(smallest, device)
     ranked = sorted(costs, key=costs.__getitem__)
     return next((option for option in ranked if _passes(trial, option, smallest)), Reference(site.op))
