@@ -76,13 +76,20 @@ def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
 def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "inductor") -> Target:
     check_family(checkpoint)
     device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)
+    architecture = settings.arch or host.architecture(device)
+    if device.type == "cuda" and int(architecture[3:]) < 80 and checkpoint.vae_overflows_fp16:
+        raise BuildError(
+            f"SDXL's VAE cannot be built for {architecture}",
+            cause="it overflows fp16, and GPUs before sm_80 have no bf16",
+            fix="use a VAE made for fp16: --vae madebyollin/sdxl-vae-fp16-fix",
+        )
     pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
     height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))
     return Target(
         backend=backend,
         device=device,
-        architecture=settings.arch or host.architecture(device),
+        architecture=architecture,
         width=_extent("width", settings.width, width, max(8, pixels)),
         height=_extent("height", settings.height, height, max(8, pixels)),
         max_batch=settings.batch_size,

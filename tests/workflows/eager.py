@@ -4,6 +4,7 @@ That takes seconds where a compiler takes minutes. The slow tests repeat the sam
 """
 
 import pickle
+from concurrent.futures import Executor, Future
 
 import pytest
 
@@ -38,6 +39,14 @@ class InProcess:
         pass
 
 
+class InThisThread(Executor):
+    """A CUDA build of torch without a GPU crashes if it exports after a thread that exported has ended."""
+
+    def submit(self, function, *args):
+        (future := Future()).set_result(function(*args))
+        return future
+
+
 def write_program(task, library):
     library.write_bytes(
         pickle.dumps((task.program.nodes(), task.program))
@@ -49,6 +58,7 @@ def use_eager(patch):
     patch.setitem(modules.LOADERS, "inductor", EagerModule)
     patch.setattr(inductor, "compile_module", write_program)
     patch.setattr(build, "Worker", InProcess)
+    patch.setattr(build, "ThreadPoolExecutor", lambda _: InThisThread())
     patch.setattr(build.preflight, "run_checks", lambda *_, **__: [])
     patch.setattr(cache, "fetch", lambda *_: None)
     patch.setattr(cache, "store", lambda *_: None)

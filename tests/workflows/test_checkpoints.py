@@ -12,10 +12,12 @@ from safetensors.torch import save_file
 
 from ait_diffusion.compile import layouts, single_file, vocabulary
 from ait_diffusion.compile.checkpoint import resolve
+from ait_diffusion.compile.components import Vae
 from ait_diffusion.compile.family import check_family
+from ait_diffusion.compile.settings import Settings, make_target
 from ait_diffusion.compile.verify import verify_bundle
 from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.errors import CheckpointError
+from ait_diffusion.runtime.errors import BuildError, CheckpointError
 from tests.editing import edit_json
 from tests.stock import distance
 from tests.workflows.eager import build_eager, load_eager, use_eager
@@ -203,3 +205,15 @@ def test_unsupported_models_and_controlnets_are_named(sd15, sdxl, sd21, tmp_path
     )
     with pytest.raises(CheckpointError, match="it is a StableDiffusionUpscalePipeline"):
         check_family(resolve(str(other)))
+
+
+def test_only_a_vae_that_overflows_is_in_bf16_and_an_old_gpu_is_refused_for_it(sdxl, tmp_path):
+    def precision(arch, **changes):
+        checkpoint = resolve(str(sdxl.checkpoint), **changes)
+        return Vae(checkpoint, make_target(Settings("", arch=arch), checkpoint)).target.dtype
+
+    fixed = shutil.copytree(sdxl.checkpoint / "vae", tmp_path / "vae")
+    edit_json(fixed / "config.json", lambda fields: fields.update(force_upcast=False))
+    assert (precision("sm_80"), precision("sm_75", vae=str(fixed))) == (torch.bfloat16, torch.float16)
+    with pytest.raises(BuildError, match="cannot be built for sm_75"):
+        precision("sm_75")

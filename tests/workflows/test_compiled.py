@@ -14,7 +14,9 @@ RANGE = ["--width", "32:64", "--height", "32:64", "--batch-size", 2]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("layout", "controlnet"), [("sdxl", True), ("sd-v2-1", False)])
+@pytest.mark.parametrize(
+    ("layout", "controlnet"), [("sdxl", True), ("sd-v2-1", False), ("sd-v1-5-inpainting", False)]
+)
 def test_compiled_modules_match_diffusers(tmp_path, monkeypatch, layout, controlnet, device):
     model, close = Model(layout, tmp_path, controlnet), CLOSE if device == "cpu" else 2
     added = ["--controlnet", model.controlnet] * controlnet + ["--library-kernels"] * (device == "cuda")
@@ -23,15 +25,17 @@ def test_compiled_modules_match_diffusers(tmp_path, monkeypatch, layout, control
     monkeypatch.setattr(torch, "randn", lambda *args, dtype=None, **named: randn(*args, **named).to(dtype))
     pictures = dict(image=photo(), mask_image=mask(), strength=0.8)
     pictures |= dict(control_image=photo(1)) if controlnet else {}
+    usual = pictures if "inpainting" in layout else {}
     with Pipeline.load(bundle) as model.pipe:
-        for options in ({}, pictures):
-            assert distance(model.draw(**options), model.expected(**options)) < close
-        expected = model.expected(None, **model.long_arguments(LONG, "fog", 2))
-        assert distance(model.draw(LONG, negative_prompt="fog"), expected) < close
+        assert distance(model.draw(**pictures), model.expected(**pictures)) < close
+        plain = model.draw(**usual)
+        assert distance(plain, model.expected(**usual)) < close
+        expected = model.expected(None, **model.long_arguments(LONG, "fog", 2), **usual)
+        assert distance(model.draw(LONG, negative_prompt="fog", **usual), expected) < close
 
-        plain, lora = model.draw(), model.lora(0)
-        model.pipe.set_loras({save_kohya(lora, tmp_path / "a.safetensors"): 0.7})
-        assert distance(model.draw(), model.expected(stock=model.merged((lora, 0.7)))) < close
-        assert distance(model.draw(), plain) > 2 * close
+        model.pipe.set_loras({save_kohya(lora := model.lora(0), tmp_path / "a.safetensors"): 0.7})
+        changed = model.draw(**usual)
+        assert distance(changed, model.expected(stock=model.merged((lora, 0.7)), **usual)) < close
+        assert distance(changed, plain) > 2 * close
         model.pipe.set_loras({})
-        assert np.array_equal(model.draw(), plain)
+        assert np.array_equal(model.draw(**usual), plain)
