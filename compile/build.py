@@ -14,6 +14,7 @@ import ait_diffusion
 from ait_diffusion.compile import cache, preflight
 from ait_diffusion.compile.additions import Additions, check_additions
 from ait_diffusion.compile.backends import load_backend
+from ait_diffusion.compile.backends.aitemplate.primitives import refuse_unsupported
 from ait_diffusion.compile.checkpoint import Checkpoint, resolve
 from ait_diffusion.compile.component_build import build_component
 from ait_diffusion.compile.components import Component, components_of
@@ -59,6 +60,8 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     components = components_of(checkpoint, target)
     additions = check_additions(settings, components)
     at_once = _check_resources(components, target, out)
+    if backend == "aitemplate":  # Its builds are long, so no network starts before all are known to lower.
+        refuse_unsupported(*(program for each in components for program in each.programs().values()))
     progress.say(
         f"building {checkpoint.source} with {target.backend} for {target.device} ({target.architecture}): "
         f"width {target.width}, height {target.height}, up to {target.max_batch} images"

@@ -40,6 +40,8 @@ def _problems(checkpoint: Checkpoint) -> Iterator[str]:
         yield "its UNet embeds sizes in a way of its own"
     if vae.get("latents_mean") or vae.get("latents_std") or vae.get("shift_factor"):
         yield "its VAE shifts the latents, as Playground's does"
+    if not unet["sample_size"]:
+        yield "its UNet's config.json has no sample_size, so its native size is unknown"
 
 
 def _controlnet_problems(checkpoint: Checkpoint) -> Iterator[str]:

@@ -76,9 +76,11 @@ class Diffusers:
         methods = [(self.pipe, "encode_prompt"), (self.pipe.unet, "forward"), (self.pipe.vae, "decode")]
         stock = [getattr(*method) for method in methods]
         last: dict[int, Work] = {}
+        vae_dtypes = []
 
         def noting(number: int) -> Callable[..., Any]:
             def method(*args: Any, **named: Any) -> Any:
+                vae_dtypes.append(self.pipe.vae.dtype)
                 last[number] = torch.no_grad()(lambda: stock[number](*args, **named))
                 return stock[number](*args, **named)
 
@@ -89,6 +91,7 @@ class Diffusers:
         self.call(Case(case.width, case.height, case.images, 2, case.guidance))
         for method, function in zip(methods, stock, strict=True):
             setattr(*method, function)
+        torch.nn.Module.to(self.pipe.vae, vae_dtypes[-1])  # SDXL's is in fp32 only while it decodes.
         return last[0], last[1], last[2]
 
 

@@ -62,9 +62,9 @@ def _problem(node: Node) -> str | None:
     return None
 
 
-def _refuse_unsupported(program: Program) -> None:
+def refuse_unsupported(*programs: Program) -> None:
     problems: dict[str, str] = {}
-    for node in program.nodes():
+    for node in (node for program in programs for node in program.nodes()):
         if problem := _problem(node):
             problems.setdefault(problem, node.origin)
     if problems:
@@ -131,7 +131,7 @@ def _upsample_conv(node: Node) -> Node:
 
 
 def adapt(program: Program) -> Program:
-    _refuse_unsupported(program)
+    refuse_unsupported(program)
     for node in program.nodes():
         if node.op in ("conv", "linear", "upsample_conv"):
             result = _upsample_conv(node) if node.op == "upsample_conv" else _product(node)

@@ -12,6 +12,7 @@ from ait_diffusion.compile.backends.inductor.aot import compile_program
 from ait_diffusion.compile.backends.inductor.embedding import embed, patched_inductor
 from ait_diffusion.compile.graph.program import leaves
 from ait_diffusion.compile.graph.sites import Layout, find_sites
+from ait_diffusion.compile.kernels.ahead import tune_ahead
 from ait_diffusion.compile.kernels.candidates import KERNELS, Candidate, Reference
 from ait_diffusion.compile.kernels.dispatch import dispatch
 from ait_diffusion.compile.kernels.tuning import tune
@@ -43,9 +44,12 @@ def compile_for_gpu(task: Task, library: Path) -> dict[str, int]:
     torch.cuda.set_device(task.target.device)
     sites = find_sites(task.program, task.interface, task.dims)
     choices: list[Candidate] = [Reference(site.op) for site in sites]
+    ahead_bytes = 0
     if not task.target.library_kernels:
         choices = tune(task, sites)
+        ahead_bytes = tune_ahead(task, sites, choices)
+    caller = partial(dispatch, task.program, sites, choices, ahead_bytes, embed)
     with patched_inductor():
-        compile_program(task, library, partial(dispatch, task.program, sites, choices, embed), OPTIONS)
+        compile_program(task, library, caller, OPTIONS)
     kinds = [c.kind for site, c in zip(sites, choices, strict=True) if site.op in KERNELS for _ in site.nodes]
     return dict(Counter(kinds))
