@@ -12,6 +12,8 @@ from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 
 OPS: dict[str, Callable[..., Tensor]] = {}
+# oneDNN's convolution copies its weights at every call. From this many channels, copying the input is less.
+WIDE_CONVOLUTION = 1024
 
 
 def op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -33,16 +35,23 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
             return getattr(F, activation)(x)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
-    y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding)
-    return y.permute(0, 2, 3, 1)
+def _uses_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.is_cpu and x.ndim == 4:
-        # Convolutions go to oneDNN, which is much faster than MKL's products on AMD processors.
-        return _convolve(x, weight[:, None, None], bias)
+    if _uses_onednn(x):  # Twice as fast as MKL on AMD processors.
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
+    if _uses_onednn(x) and stride == 1 and len(weight) >= WIDE_CONVOLUTION:
+        x = F.pad(x, (0, 0, *[padding] * 4))
+        rows, columns = ([slice(i, i + 1 - n or None) for i in range(n)] for n in weight.shape[1:3])
+        return _product(torch.cat([x[:, r, c] for r in rows for c in columns], -1), weight.flatten(1), bias)
+    y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding)
+    return y.permute(0, 2, 3, 1)
 
 
 def _add_terms(

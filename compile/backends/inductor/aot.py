@@ -7,12 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import ir, lowering, mkldnn_ir
 
 from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.graph.program import Call, Program
 from ait_diffusion.runtime.manifest import Interface, TensorSpec
 
 Caller = Callable[[Mapping[str, Tensor]], Call]  # From the weights, how to compute each op.
+
+
+def _lower_product(*args: Any) -> Any:
+    """Inductor's own lowering of this operator takes only constant weights, and ours are inputs."""
+    return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*args))
+
+
+if torch.backends.mkldnn.is_available():
+    lowering.lowerings[torch.ops.mkldnn._linear_pointwise.default] = _lower_product
 
 
 class _Module(torch.nn.Module):
