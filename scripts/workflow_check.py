@@ -229,7 +229,8 @@ class Check:
 
 def write_lora(stock: Any, path: Path, seed: int) -> Path:
     """What kohya trains in a UNet by default: every product of its transformer blocks."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors: dict[str, torch.Tensor] = {}
     for name, layer in stock.unet.named_modules():
         if "attentions" in name and isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
             key, (rows, columns, *taps) = f"lora_unet_{name.replace('.', '_')}", layer.weight.shape
