@@ -64,7 +64,9 @@ class Diffusers:
             for network in (pipe.unet, pipe.vae):
                 network.to(memory_format=torch.channels_last)
             pipe.unet.fuse_qkv_projections()
-            pipe.unet.forward = torch.compile(pipe.unet.forward, mode=mode, fullgraph=True, dynamic=False)
+            step = torch.compile(pipe.unet.forward, mode=mode, fullgraph=True, dynamic=False)
+            # Without guidance a scheduler keeps the output itself, which the next replay overwrites.
+            pipe.unet.forward = lambda *args, **named: (step(*args, **named)[0].clone(),)
             pipe.vae.decode = torch.compile(pipe.vae.decode, mode=mode, fullgraph=True, dynamic=False)
 
     def call(self, case: Case) -> Any:
