@@ -1,4 +1,4 @@
-# Every target does its own set-up, in .venv, with the versions in constraints.txt.
+# Every target does its own set-up: all but test-torch in .venv, with the versions in constraints.txt.
 PYTHON = python3
 MODEL = demo
 PROMPT = a red circle on blue
@@ -10,10 +10,14 @@ export MODEL PROMPT
 
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# For a CPU build of torch. A CUDA build brings the one Triton that it works with.
-TRITON = triton==3.6.0
+# The one that the torch in constraints.txt pins. A CUDA build of torch brings it, and a CPU build does not.
+TRITON = triton==3.7.1
+# For test-torch: the release, and the tests that depend most on the versions of the libraries.
+TORCH := $(shell sed -n 's/^torch==//p' $(dir $(MAKEFILE_LIST))requirements-newest.txt)
+TORCH_ENV = build/torch-$(TORCH)
+TORCH_TESTS = tests/stand_in_gpu tests/kernels tests/test_demo.py tests/test_hub.py tests/test_rewrites.py
 
-.PHONY: run test test-all lint
+.PHONY: run test test-slow test-all test-torch lint
 .NOTPARALLEL:
 
 run: .venv/.run
@@ -23,8 +27,18 @@ run: .venv/.run
 test: .venv/.test
 	$(BIN)/python -m pytest
 
+test-slow: .venv/.test-all
+	$(BIN)/python -m pytest -m "slow and not stand_in"
+
 test-all: .venv/.test-all
-	$(BIN)/python -m pytest -m ""
+	$(BIN)/python -m pytest -m "not stand_in"
+
+# Without constraints.txt, so the other packages are the newest. === rules out a +cpu build.
+test-torch:
+	$(PYTHON) -m venv $(TORCH_ENV)
+	$(TORCH_ENV)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager \
+		'torch===$(TORCH)' pytest --editable .
+	$(TORCH_ENV)/bin/python -m pytest -m "stand_in or not slow" $(TORCH_TESTS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
-"""Checkpoint to bundle: check the request and the machine, build each component, publish the whole."""
+"""Checkpoint to bundle: check the request and the machine, build and prove it, then publish it."""
 
 import json
 import os
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,14 +16,14 @@ from ait_diffusion.compile.additions import Additions, check_additions
 from ait_diffusion.compile.backends import load_backend
 from ait_diffusion.compile.backends.aitemplate.primitives import refuse_unsupported
 from ait_diffusion.compile.checkpoint import Checkpoint, resolve
-from ait_diffusion.compile.component_build import build_component
 from ait_diffusion.compile.components import Component, components_of
 from ait_diffusion.compile.files import INDEX, read_json
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.publish import check_destination, staged
 from ait_diffusion.compile.settings import Settings, choose_backend, make_target
+from ait_diffusion.compile.steps import Steps
 from ait_diffusion.compile.target import Target
-from ait_diffusion.compile.worker import Worker
+from ait_diffusion.compile.worker import Workers
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle import Bundle, describe_files
 from ait_diffusion.runtime.errors import CheckpointError, RequestError
@@ -71,8 +71,10 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     with staged(out) as folder:
         _copy_stock_parts(checkpoint, target, folder)
         additions.copy_to(folder)
-        modules = _build_components(components, folder, at_once, settings.timeout, progress)
-        _write_manifest(checkpoint, target, modules, additions, folder)
+        workers = Workers(paths.logs() / checkpoint.name, settings.timeout)
+        steps = Steps(checkpoint, target, folder, at_once, workers, progress)
+        manifest = steps.run(partial(_describe, checkpoint, target, additions, folder))
+        (folder / paths.MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return Bundle.open(out)
 
 
@@ -136,39 +138,14 @@ def _copy_stock_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> N
         )
 
 
-def _build_components(
-    components: list[Component], folder: Path, at_once: int, timeout: float | None, progress: Progress
-) -> dict[str, ModuleSpec]:
-    logs = paths.logs() / components[0].checkpoint.name
-    workers = [Worker(component.title, logs / f"{component.name}.log") for component in components]
-
-    def run(component: Component, worker: Worker) -> dict[str, ModuleSpec]:
-        specs = worker.call(
-            build_component, component, folder, report=progress.line(component.title), timeout=timeout
-        )
-        worker.stop()
-        progress.finish(component.title, specs[component.name])
-        return specs
-
-    with ThreadPoolExecutor(at_once) as pool:
-        try:
-            futures = [pool.submit(run, *pair) for pair in zip(components, workers, strict=True)]
-            for future in as_completed(futures):
-                future.result()
-        finally:
-            for worker in workers:
-                worker.stop()
-    return {name: spec for future in reversed(futures) for name, spec in future.result().items()}
-
-
-def _write_manifest(
-    checkpoint: Checkpoint, target: Target, modules: dict[str, ModuleSpec], additions: Additions, folder: Path
-) -> None:
+def _describe(
+    checkpoint: Checkpoint, target: Target, additions: Additions, folder: Path, modules: dict[str, ModuleSpec]
+) -> Manifest:
     backend, vae = load_backend(target.backend), checkpoint.config("vae")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:  # safetensors writes for its owner alone, and a server may run as another user.
         os.chmod(path, folder.stat().st_mode & 0o666)
-    manifest = Manifest(
+    return Manifest(
         backend=target.backend,  # type: ignore[arg-type]
         source=checkpoint.source,
         revision=checkpoint.revision,
@@ -195,9 +172,9 @@ def _write_manifest(
         safety_checker=checkpoint.has("safety_checker"),
         loras=additions.loras,
         inversions=additions.inversions,
-        tuned=target.has_device,
+        tuned=target.has_device and not any(spec.fallbacks for spec in modules.values()),
         verified=target.has_device,
+        pdl=target.capability >= 90 and any(spec.uses_triton for spec in modules.values()),
         modules=modules,
         files=describe_files(folder, [path.relative_to(folder).as_posix() for path in files]),
     )
-    (folder / paths.MANIFEST).write_text(manifest.model_dump_json(indent=1))

@@ -20,7 +20,11 @@ class Entry(BaseModel):
 @cache
 def source_digest(*patterns: str) -> str:
     """Changes with the compiler's source files that match `patterns`."""
-    files = sorted(path for pattern in patterns for path in Path(__file__).parent.glob(pattern))
+    files = []
+    for pattern in patterns:
+        if not (matches := sorted(Path(__file__).parent.glob(pattern))):
+            raise FileNotFoundError(f"no source file matches {pattern}")  # Or stale modules would be reused.
+        files += matches
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -63,6 +63,11 @@ class Checkpoint:
         return "lcm" if self.pipeline_class.startswith("LatentConsistency") else "sd"
 
     @property
+    def is_inpainting(self) -> bool:
+        """Whether the UNet also takes a mask and the masked picture's latents."""
+        return bool(self.config("unet")["in_channels"] > self.config("vae")["latent_channels"])
+
+    @property
     def vae_overflows_fp16(self) -> bool:
         """Whether diffusers would run the VAE in fp32 beside an fp16 UNet."""
         return self.family == "sdxl" and bool(self.config("vae")["force_upcast"])

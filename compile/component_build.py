@@ -1,6 +1,7 @@
 """One stock network to verified modules and weights. Runs in a process of its own."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ait_diffusion.compile import cache, preflight
-from ait_diffusion.compile.backends import Task, load_backend
+from ait_diffusion.compile.backends import Compiled, Task, load_backend
 from ait_diffusion.compile.components import Component
 from ait_diffusion.compile.gpu_lock import gpu_lock
 from ait_diffusion.compile.graph.program import Program
@@ -25,7 +26,7 @@ Report = Callable[[str], None]
 def _compile(
     component: Component, name: str, program: Program, folder: Path, report: Report
 ) -> tuple[ModuleSpec, str]:
-    """The module's specification, and its cache key if it is new."""
+    """The module's specification, and the key to cache it under if it is new and wholly tuned."""
     target, backend = component.target, load_backend(component.target.backend)
     interface = component.interface(name, program)
     dims = {key: size for key, size in component.native_dims().items() if key in interface.dims}
@@ -43,7 +44,7 @@ def _compile(
     label = "" if name == component.name else f" ({name})"
     if cached := cache.fetch(key, library):
         report(f"cached{label}")
-        kernels = cached.kernels
+        compiled = Compiled(cached.kernels)
     else:
         checks = preflight.run_checks(str(target.build_device), backend=target.backend)
         preflight.require(check for check in checks if check.name in preflight.TOOLS)
@@ -51,7 +52,7 @@ def _compile(
             task = Task(
                 name, program, interface, dims, target, Path(scratch), lambda stage: report(stage + label)
             )
-            kernels = backend.compile_module(task, library)
+            compiled = backend.compile_module(task, library)
     # dlopen knows a library by its path, so other code must never arrive under an old name.
     library = library.rename(folder / f"{name}-{describe_file(library).sha256[:12]}.so")
     spec = ModuleSpec(
@@ -59,9 +60,10 @@ def _compile(
         library=library.name,
         weights_file=f"{name}.safetensors",
         rewrites=+program.matches,
-        kernels=kernels,
+        kernels=compiled.kernels,
+        fallbacks=compiled.fallbacks,
     )
-    return spec, "" if cached else key
+    return spec, "" if cached or compiled.fallbacks else key
 
 
 def make_weights(
@@ -72,6 +74,13 @@ def make_weights(
         name: weight.make(parameters.__getitem__, device).to(dtype).contiguous()
         for weight, name in program.weights().items()
     }
+
+
+def _save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
+    """safetensors refuses tensors that share memory, as slices of one parameter may."""
+    users = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
+    shared = {name for name, weight in weights.items() if users[weight.untyped_storage().data_ptr()] > 1}
+    save_file({name: weight.to("cpu", copy=name in shared) for name, weight in weights.items()}, path)
 
 
 def build_component(component: Component, folder: Path, report: Report) -> dict[str, ModuleSpec]:
@@ -90,11 +99,7 @@ def build_component(component: Component, folder: Path, report: Report) -> dict[
         parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
         for name, program in programs.items():
             weights = make_weights(program, parameters, target.build_device, target.dtype)
-            # safetensors refuses tensors that share memory, as slices of one parameter may.
-            save_file(
-                {k: v.cpu() if v._base is None else v.cpu().clone() for k, v in weights.items()},
-                folder / specs[name].weights_file,
-            )
+            _save_weights(weights, folder / specs[name].weights_file)
             del weights
         report("verifying" if target.has_device else "storing reference outputs")
         cases = make_cases(component, model)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ait_diffusion.compile.aitemplate_install import TESTED_COMMIT
-from ait_diffusion.runtime.errors import BuildError
+from ait_diffusion.runtime.errors import BuildError, CodegenError
 
 INSTALL_COMPILER = "install g++ (apt install g++, or dnf install gcc-c++), or point CXX at a C++ compiler"
 INSTALL_PYTHON_HEADERS = "install them (apt install python3-dev, or dnf install python3-devel)"
@@ -170,13 +170,11 @@ def explain(
     elif not error:
         status = "" if exit_code is None else f" and exited with status {exit_code}"
         error = next((line for line in reversed(lines) if line), f"the build printed nothing{status}")
-    cause, fix = (
-        _recognise(MACHINE_FAILURES, "\n".join([error, *lines]))
-        or _recognise(KNOWN_ERRORS, error)
-        or ("", "")
-    )
+    machine_failure = _recognise(MACHINE_FAILURES, "\n".join([error, *lines]))
+    cause, fix = machine_failure or _recognise(KNOWN_ERRORS, error) or ("", "")
     shown = "".join(f"\n  {fold(line)}" for line in [*error.splitlines(), *notes])
-    return BuildError(f"{module} build failed{place}{shown}", cause=cause, fix=fix, log=log)
+    kind = BuildError if machine_failure else CodegenError
+    return kind(f"{module} build failed{place}{shown}", cause=cause, fix=fix, log=log)
 
 
 def fold(line: str) -> str:

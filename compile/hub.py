@@ -4,14 +4,15 @@ import errno
 from collections.abc import Collection
 from pathlib import Path
 
-import httpx
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
 
 from ait_diffusion.compile.files import INDEX, NETWORKS, choose_weights, named_parts, read_json
 from ait_diffusion.runtime.errors import CheckpointError
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-_FAILURES = (httpx.HTTPError, OSError, errors.XetDownloadError)
+# huggingface_hub 1 uses httpx and version 2 uses httpx2. Its own HTTP errors extend its client's.
+_HTTP_ERROR = next(kind for kind in errors.HfHubHTTPError.__mro__ if kind.__name__ == "HTTPError")
+_FAILURES = (_HTTP_ERROR, OSError, errors.XetDownloadError)
 
 
 def download(repo: str, revision: str | None, token: str | None, skip: Collection[str] = ()) -> Path:
@@ -21,7 +22,7 @@ def download(repo: str, revision: str | None, token: str | None, skip: Collectio
         parts = [part for part in named_parts(read_json(folder / INDEX)) if part not in skip]
         try:
             listing = list_repo_files(repo, revision=folder.name, token=token)
-        except (httpx.HTTPError, errors.OfflineModeIsEnabled):
+        except (_HTTP_ERROR, errors.OfflineModeIsEnabled):
             if all(_cached(folder / part) for part in parts):
                 return folder
             raise

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.progress import Progress as Display
 from rich.progress import SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from ait_diffusion.runtime.manifest import ModuleSpec
+from ait_diffusion.runtime.errors import AitDiffusionError
+from ait_diffusion.runtime.manifest import Verification
 
 
 class Progress:
@@ -26,9 +27,15 @@ class Progress:
         line = f"[{time.monotonic() - self._start:4.0f} s] {text}"
         self._display.console.print(line, markup=False, highlight=False, soft_wrap=True)
 
+    def warn(self, next_step: str, error: AitDiffusionError) -> None:
+        """Show a failure that the build has a way around."""
+        self.say(f"warning: {next_step}, because {error}")
+
     def line(self, title: str) -> Callable[[str], None]:
         """A function that shows the stage of `title`. A stage may end in a count, as in "tuning: 3/90"."""
-        task = self._tasks[title] = self._display.add_task(title)
+        if title not in self._tasks:  # A second attempt goes on in the same line.
+            self._tasks[title] = self._display.add_task(title)
+        task = self._tasks[title]
         last = ""
 
         def report(stage: str) -> None:
@@ -39,9 +46,9 @@ class Progress:
 
         return report
 
-    def finish(self, title: str, spec: ModuleSpec) -> None:
+    def finish(self, title: str, results: list[Verification]) -> None:
         self._display.remove_task(self._tasks.pop(title))
-        worst = max((result.error for result in spec.verified), default=None)
+        worst = max((result.error for result in results), default=None)
         self.say(f"{title}: done, " + ("not verified" if worst is None else f"relative error {worst:.1e}"))
 
     def __enter__(self) -> Self:

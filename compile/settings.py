@@ -83,6 +83,12 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
             cause="it overflows fp16, and GPUs before sm_80 have no bf16",
             fix="use a VAE made for fp16: --vae madebyollin/sdxl-vae-fp16-fix",
         )
+    if checkpoint.is_inpainting and not settings.vae_encoder:
+        raise BuildError(
+            f"{checkpoint.source} cannot be built with --no-vae-encoder",
+            cause="it is an inpainting model, which encodes a masked picture for every image",
+            fix="leave that option out",
+        )
     pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
     height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))

@@ -44,6 +44,16 @@ class Target:
         return self.device if self.has_device else torch.device("cpu")
 
     @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for a CPU."""
+        return int(self.architecture.removeprefix("sm_")) if self.device.type == "cuda" else 0
+
+    @property
+    def uses_triton(self) -> bool:
+        """Whether our Triton kernels compete with the libraries'."""
+        return self.backend == "inductor" and self.capability >= 80 and not self.library_kernels
+
+    @property
     def dtype(self) -> torch.dtype:
         if self.device.type != "cuda":
             return torch.float32

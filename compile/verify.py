@@ -1,8 +1,7 @@
 """Compiled modules against the stock ones in fp32, on the target device."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ait_diffusion.compile.checkpoint import resolve
 from ait_diffusion.compile.components import Component, Dims, components_of
+from ait_diffusion.compile.picture import check_picture
+from ait_diffusion.compile.stock import checkpoint_of, emulate, exact_fp32
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.device import Device
-from ait_diffusion.runtime.errors import BuildError
+from ait_diffusion.runtime.errors import BuildError, CodegenError
 from ait_diffusion.runtime.manifest import ModuleSpec, Reference, Verification
 from ait_diffusion.runtime.modules import load_module
 from ait_diffusion.runtime.reference import run_in_order, save_reference, worst_error
@@ -30,24 +30,6 @@ class Case:
     inputs: dict[str, Tensor]
     expected: dict[str, Tensor]
     bound: float
-
-
-@contextmanager
-def exact_fp32() -> Iterator[None]:
-    """cuDNN rounds fp32 to TF32 by default, which is no more exact than fp16."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.no_grad():
-        yield
-
-
-def _emulate(model: torch.nn.Module, dtype: torch.dtype) -> torch.dtype:
-    """Compute in fp32 and round each layer's result to `dtype`, which most CPUs are very slow in."""
-
-    def round_output(_: object, __: object, output: Any) -> Any:
-        return output.to(dtype).to(output.dtype) if isinstance(output, Tensor) else output
-
-    for layer in torch.nn.Module.to(model, torch.float32).modules():
-        layer.register_forward_hook(round_output)
-    return torch.float32
 
 
 def make_cases(component: Component, model: Any, shapes: list[Dims] | None = None) -> list[Case]:
@@ -69,8 +51,11 @@ def make_cases(component: Component, model: Any, shapes: list[Dims] | None = Non
             inputs = component.example(dims)
             cases.append(Case(dims, inputs, run(inputs, torch.float32), FP32_BOUND))
         if target.dtype != torch.float32:
-            torch.nn.Module.to(model, target.dtype)
-            precision = target.dtype if target.has_device else _emulate(model, target.dtype)
+            if target.has_device:
+                torch.nn.Module.to(model, target.dtype)
+            else:  # Most CPUs are very slow in fp16.
+                emulate(model, target.dtype)
+            precision = target.dtype if target.has_device else torch.float32
             for case in cases:
                 case.bound = FP16_FACTOR * worst_error(run(case.inputs, precision), case.expected)
     return cases
@@ -79,7 +64,10 @@ def make_cases(component: Component, model: Any, shapes: list[Dims] | None = Non
 def verify(
     component: Component, folder: Path, specs: Mapping[str, ModuleSpec], cases: list[Case]
 ) -> list[Verification]:
-    """Run the component's modules from `folder` as the runtime does, and raise if one is out of bounds."""
+    """Run the component's modules from `folder`, and raise if one is out of bounds.
+
+    They run without PDL, so that the picture check can tell a fault in that from one in the kernels.
+    """
     target, device = component.target, Device(component.target.device)
     results = []
     with device.use():
@@ -91,11 +79,14 @@ def verify(
             results.append(Verification(dims=case.dims, error=error, bound=case.bound))
     device.close(*modules)
     for result in results:
-        if not result.error <= result.bound:
-            raise BuildError(
+        if not result.passed:
+            is_stock_finite = math.isfinite(result.bound) and all(
+                value.isfinite().all() for case in cases for value in case.expected.values()
+            )
+            raise (CodegenError if is_stock_finite else BuildError)(
                 f"{component.title} does not match the stock module at {result.where}",
                 cause=f"its relative error is {result.error:.2e}, and the bound is {result.bound:.2e}"
-                + (": the stock module is not finite there either" if result.bound != result.bound else ""),
+                + ("" if is_stock_finite else ": the stock module is not finite either"),
                 fix="check that the checkpoint works in diffusers at this precision; if so, report this",
             )
     return results
@@ -120,15 +111,10 @@ def store_references(
 
 def verify_bundle(bundle: Bundle, device: str | None, model: str | None) -> dict[str, list[Verification]]:
     manifest, target = bundle.manifest, Target.of(bundle, device)
-    checkpoint = resolve(
-        model or manifest.source,
-        revision=None if model else manifest.revision,
-        safety_checker=False,
-        **manifest.changes,
-    )
+    checkpoint = checkpoint_of(manifest, model)
     results = {}
     for component in components_of(checkpoint, target):
         specs = {name: manifest.modules[name] for name in component.modules}
         cases = make_cases(component, component.load())
         results[component.name] = verify(component, bundle.path, specs, cases)
-    return results
+    return results | {"picture": check_picture(checkpoint, bundle, target.device, lambda _: None)}

@@ -14,14 +14,15 @@ from typing import Any
 
 import ait_diffusion
 from ait_diffusion.compile.diagnostics import explain
-from ait_diffusion.runtime.errors import AitDiffusionError, BuildError
+from ait_diffusion.runtime.errors import AitDiffusionError, BuildError, CheckpointError
 
 
 class Worker:
-    """Starts importing at once, and waits for the one call that it will make."""
+    """A child process for one call."""
 
     def __init__(self, title: str, log: Path) -> None:
         self.title, self.log = title, log
+        self._reaping = threading.Lock()
         log.parent.mkdir(parents=True, exist_ok=True)
         root = str(Path(ait_diffusion.__file__).parent.parent)
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
@@ -72,16 +73,54 @@ class Worker:
                 log=self.log,
             )
         if isinstance(value, AitDiffusionError):
-            value.log = value.log or (self.log if isinstance(value, BuildError) else None)
+            value.log = value.log or (None if isinstance(value, CheckpointError) else self.log)
             raise value
         # The traceback also comes by pipe, because a full disk leaves the log empty.
         output = value or self.log.read_text(errors="replace")
-        raise explain(self.title, output, self.log, exit_code=None if value else self._process.wait())
+        raise explain(self.title, output, self.log, exit_code=None if value else self._exit_code())
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        """Kill its process group, once: as soon as the child is reaped, its id may be another group's."""
+        with self._reaping:
+            if self._process.returncode is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+
+    def _exit_code(self) -> int:
+        with suppress(ChildProcessError):  # Another thread has stopped it.
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)  # This does not reap it.
+        self.stop()
+        return self._process.returncode
+
+
+class Workers:
+    """A build's child processes. Each lives only for its call, so one that waits its turn takes no memory."""
+
+    def __init__(self, logs: Path, timeout: float | None) -> None:
+        self.stopped = False
+        self._logs, self._timeout = logs, timeout
+        self._started: list[Worker] = []
+        self._lock = threading.Lock()
+
+    def call(
+        self, title: str, log: str, function: Callable[..., Any], *args: Any, report: Callable[[str], None]
+    ) -> Any:
+        with self._lock:
+            if self.stopped:
+                raise BuildError(f"{title} was not built, because the build has stopped")
+            worker = Worker(title, self._logs / f"{log}.log")
+            self._started.append(worker)
+        try:
+            return worker.call(function, *args, report=report, timeout=self._timeout)
+        finally:
+            worker.stop()
+
+    def stop(self) -> None:
+        """End the calls in progress, from any thread, and refuse later ones."""
+        with self._lock:
+            self.stopped = True
+            for worker in self._started:
+                worker.stop()
 
 
 def _serve() -> None:
@@ -101,8 +140,6 @@ def _serve() -> None:
         print(f"--- {stage}", flush=True)
 
     try:
-        import ait_diffusion.compile.component_build  # noqa: F401
-
         function, args = pickle.load(sys.stdin.buffer)
         threading.Thread(target=die_with_parent, daemon=True).start()
         send("result", function(*args, report))

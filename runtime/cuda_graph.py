@@ -10,21 +10,29 @@ T = TypeVar("T")
 # Kernels with this in their name wait for the kernel before them ahead of their first access to
 # memory, so the GPU may launch them early (programmatic dependent launch, from Hopper on).
 OVERLAP_MARK = "aitd_"
+# Where that has been verified after a library's kernel too. Elsewhere it applies only between two of ours.
+PDL_PROVEN = {(9, 0)}
 
 
-def capture(
-    run: Callable[[], T], pool: Any = None, *, overlap: bool = True
-) -> tuple[torch.cuda.CUDAGraph, T]:
-    """Record `run` on the current stream, which must not be the default one."""
+def capture(run: Callable[[], T], pool: Any = None, *, pdl: bool = False) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Record `run` on the current stream, which must not be the default one.
+
+    Destroying a graph frees the cuBLAS workspace of its stream, which the stream's other graphs still
+    point to (pytorch issue 193402). A failed capture has that effect too.
+    """
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        result = run()
-    finally:
-        graph.capture_end()
-    if overlap and torch.cuda.get_device_capability() >= (9, 0):
-        _overlap_launches(graph.raw_cuda_graph())
-    graph.instantiate()
+        try:
+            result = run()
+        finally:
+            graph.capture_end()
+        if pdl and (capability := torch.cuda.get_device_capability()) >= (9, 0):
+            _overlap_launches(graph.raw_cuda_graph(), after_libraries=capability in PDL_PROVEN)
+        graph.instantiate()
+    except BaseException:
+        graph.reset()  # Now, and not whenever the traceback lets go of it.
+        raise
     return graph, result
 
 
@@ -35,7 +43,7 @@ def _driver(function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _overlap_launches(handle: int) -> None:
+def _overlap_launches(handle: int, after_libraries: bool) -> None:
     """AOTInductor cannot launch with this attribute, but a captured graph's edges can be given it."""
     from cuda.bindings import driver
 
@@ -61,6 +69,8 @@ def _overlap_launches(handle: int) -> None:
     early.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     early.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     for before, after in zip(*_driver(edges, graph, count)[:2], strict=True):
-        if OVERLAP_MARK in (kernel_name(after) or "") and kernel_name(before) is not None:
+        if OVERLAP_MARK not in (kernel_name(after) or "") or (previous := kernel_name(before)) is None:
+            continue
+        if after_libraries or OVERLAP_MARK in previous:
             _driver(remove, graph, [before], [after], [ordinary], 1)
             _driver(add, graph, [before], [after], [early], 1)

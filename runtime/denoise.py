@@ -19,7 +19,7 @@ class Denoiser:
         self.conditioner = Conditioner(manifest, modules, device)
 
     def step(self, jobs: Sequence[Job]) -> None:
-        """Queue one step. If this runs out of memory, no job has advanced."""
+        """Queue one step. If this runs out of memory, no job has advanced or drawn noise."""
         for job in jobs:
             if job.step == 0:
                 self._begin(job)
@@ -42,25 +42,33 @@ class Denoiser:
                 time.copy_(job.request.conditioning[name][job.step])
 
         outputs = self.device.replay(call)["prediction"].split(rows)
-        results = [torch.empty_like(job.latents) for job in jobs]
-        for job, output, result in zip(jobs, outputs, results, strict=True):
-            self._advance(job, output, result)
+        states = [job.generator.get_state() for job in jobs]
+        try:
+            results = [self._next_latents(job, output) for job, output in zip(jobs, outputs, strict=True)]
+        except BaseException:
+            for job, state in zip(jobs, states, strict=True):
+                job.generator.set_state(state)
+            raise
+        for job, latents in zip(jobs, results, strict=True):  # Nothing here allocates.
+            job.latents = latents
+            job.step += 1
+            if job.done:
+                del job.history
 
-    def _advance(self, job: Job, output: Tensor, result: Tensor) -> None:
+    def _next_latents(self, job: Job, output: Tensor) -> Tensor:
+        """The slot of the history that this fills held a step that is out of the window, so it can repeat."""
         schedule, slot = job.request.schedule, job.history[job.step % len(job.history)]
         slot[LATENTS], slot[OUTPUT:] = job.latents, output
         if schedule.adds_noise[job.step]:
             slot[NOISE] = self._noise(job)
+        result = torch.empty_like(job.latents)
         torch.mv(job.history.view(-1, result.numel()).T, job.request.weights[job.step], out=result.view(-1))
-        job.latents = result
-        job.step += 1
         if job.kept:  # Outside the mask, put back the picture at the next step's level of noise.
-            shares = (1, 0) if job.done else schedule.noising[job.step]
+            shares = (1, 0) if job.step + 1 == job.steps else schedule.noising[job.step + 1]
             result.mul_(job.request.conditioning["mask"])
             for kept, share in zip(job.kept, shares, strict=True):
                 result.add_(kept, alpha=share)
-        if job.done:
-            del job.history
+        return result
 
     def _noise(self, job: Job, dtype: torch.dtype | None = None) -> Tensor:
         """The next draw from the job's generator, in the layout and precision that diffusers draws in."""

@@ -16,6 +16,7 @@ from ait_diffusion.runtime.host import fork_error
 from ait_diffusion.runtime.modules.base import Module
 
 MAX_CALLS = 24  # Shapes whose buffers and graphs are kept, the least recently used going first.
+MAX_GRAPHS = 2 * MAX_CALLS  # With those of evicted shapes. At this many, all are captured anew.
 
 # torch keeps a cuBLAS workspace for every stream that it has seen, so closed devices pass theirs on.
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -52,11 +53,17 @@ class Fence:
 
 
 class Device:
-    def __init__(self, device: torch.device) -> None:
+    """A stream's graphs share one cuBLAS workspace, which torch frees with any of them. So they are only
+    ever destroyed all together, and the graph of an evicted shape lingers until then.
+    """
+
+    def __init__(self, device: torch.device, *, pdl: bool = False) -> None:
         self.torch_device, self.name = device, str(device)
+        self._pdl = pdl
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._calls: OrderedDict[Hashable, Call] = OrderedDict()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # Those of `_calls`, and those that linger.
         self._in_flight: dict[str, None] = {}  # Modules launched since the device was last seen to be well.
         self._unusable: DeviceError | None = None
         self._stream = _take_stream(device) if device.type == "cuda" else None
@@ -80,8 +87,19 @@ class Device:
         return tensor.pin_memory().to(self.torch_device, non_blocking=True) if self._stream else tensor
 
     def download(self, *tensors: Tensor) -> list[Tensor]:
-        """Host copies, which are complete after the next fence."""
-        return [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        """Wait for host copies. Call it without holding the device, so that other threads can go on."""
+        pinned: list[Tensor] = []
+        try:
+            with self.use():
+                pinned.extend(tensor.to("cpu", non_blocking=True) for tensor in tensors)
+                fence = self.mark()
+            fence.wait()
+            self._settle()
+            return [tensor.clone() for tensor in pinned]
+        finally:
+            # Freeing pinned memory records an event on the stream, which must not happen during a capture.
+            with self._lock:
+                pinned.clear()
 
     def mark(self) -> Fence:
         with self.use():
@@ -100,8 +118,8 @@ class Device:
             }
             self._calls[key] = Call(module, inputs)
             if len(self._calls) > MAX_CALLS:
-                self._synchronize()
-                self._calls.popitem(last=False)
+                _, evicted = self._calls.popitem(last=False)
+                evicted.graph, evicted.outputs = None, {}
         self._calls.move_to_end(key)
         return self._calls[key]
 
@@ -111,20 +129,15 @@ class Device:
             self._in_flight[call.module.name] = None
             call.graph.replay()
             return call.outputs
+        if len(self._graphs) >= MAX_GRAPHS:
+            self._synchronize()
+            self._destroy_graphs()
+            torch.cuda.empty_cache()  # Nothing else gives their pool back.
         outputs = self.run(call.module, **call.inputs)
         if self._stream:
             # That run loaded the kernels and chose the libraries' algorithms, which a capture cannot do.
-            self._synchronize()
-            self._in_flight[call.module.name] = None
-            pool = next((other.graph.pool() for other in self._calls.values() if other.graph), None)
-            call.graph, call.outputs = capture(lambda: call.module(**call.inputs), pool)
+            self._capture(call)
         return outputs
-
-    def settle(self) -> None:
-        """Note that a fence has passed, so that a later fault is not blamed on earlier modules."""
-        with self._lock:
-            if not self._stream or self._stream.query():
-                self._in_flight.clear()
 
     def close(self, *modules: Module) -> None:
         """Wait for queued work, then give back the buffers, the graphs and the weights of `modules`."""
@@ -145,6 +158,30 @@ class Device:
         except RuntimeError as error:
             with self._lock:
                 raise self._explain(error) from error
+
+    def _capture(self, call: Call) -> None:
+        self._synchronize()
+        self._in_flight[call.module.name] = None
+        pool = self._graphs[0].pool() if self._graphs else None
+        try:
+            call.graph, call.outputs = capture(lambda: call.module(**call.inputs), pool, pdl=self._pdl)
+        except BaseException:
+            self._destroy_graphs()  # The failed one is gone, and the workspace with it.
+            raise
+        self._graphs.append(call.graph)
+
+    def _destroy_graphs(self) -> None:
+        """With the stream idle. It is explicit because a caller or a traceback may still hold a Call."""
+        for call in self._calls.values():
+            call.graph, call.outputs = None, {}
+        while self._graphs:
+            self._graphs.pop().reset()
+
+    def _settle(self) -> None:
+        """Note that a fence has passed, so that a later fault is not blamed on earlier modules."""
+        with self._lock:
+            if not self._stream or self._stream.query():
+                self._in_flight.clear()
 
     def _explain(self, error: RuntimeError) -> AitDiffusionError:
         where = f"{' or '.join(self._in_flight) or 'the pipeline'} on {self.name}"
@@ -174,6 +211,7 @@ class Device:
 
     def _release(self, *modules: Module) -> None:
         self._synchronize()
+        self._destroy_graphs()
         self._calls.clear()
         for module in modules:
             module.close()

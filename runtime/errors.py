@@ -27,6 +27,10 @@ class BuildError(AitDiffusionError):
     """A bundle could not be built."""
 
 
+class CodegenError(BuildError):
+    """Generated code did not compile, crashed or gave wrong results. Other kernels may work."""
+
+
 class BundleError(AitDiffusionError):
     """A bundle is missing, damaged or built for another host."""
 

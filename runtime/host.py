@@ -38,9 +38,12 @@ def find_device(name: str | torch.device | None) -> torch.device:
 def architecture(device: torch.device) -> str:
     if device.type == "cpu":
         return platform.machine()
-    if torch.cuda._is_in_bad_fork():
-        raise fork_error(str(device))
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    try:
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    except RuntimeError as error:
+        if "forked subprocess" in str(error):
+            raise fork_error(str(device)) from None
+        raise
 
 
 def claim(device: torch.device) -> None:

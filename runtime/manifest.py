@@ -1,11 +1,11 @@
 """The manifest: the one contract between a build and the runtime."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks `fallbacks`, `pdl` and `picture*`, and opens with their defaults.
 
 Family = Literal["sd", "sdxl", "lcm"]
 
@@ -69,6 +69,11 @@ class Tolerance(Record):
 class Verification(Tolerance):
     error: float
 
+    @property
+    def passed(self) -> bool:
+        """False too if either number is NaN."""
+        return self.error <= self.bound
+
 
 class Reference(Tolerance):
     """Inputs, and the stock module's outputs for them, kept by a build that could not run its modules."""
@@ -77,13 +82,25 @@ class Reference(Tolerance):
     file: str
 
 
+class PictureReference(Tolerance):
+    """A call, and a file with its input images and what the stock pipeline drew for it."""
+
+    options: dict[str, Any]
+    file: str
+
+
 class ModuleSpec(Interface):
     library: str
     weights_file: str
     rewrites: dict[str, int] = {}
     kernels: dict[str, int] = {}  # How many ops each kind of kernel won.
+    fallbacks: list[str] = []  # What failed, so that the libraries' kernels stand in for tuned ones.
     verified: list[Verification] = []
     references: list[Reference] = []
+
+    @property
+    def uses_triton(self) -> bool:
+        return "triton" in self.kernels
 
 
 class File(Record):
@@ -123,7 +140,10 @@ class Manifest(Record):
     safety_checker: bool
     loras: dict[str, str] = {}  # The file of each LoRA that requests can name.
     inversions: dict[str, str] = {}  # The file of each textual inversion's word.
-    tuned: bool = True  # Both are false after a build without the GPU.
-    verified: bool = True
+    tuned: bool = True  # False after a build without the GPU, or if a module has fallbacks.
+    verified: bool = True  # False after a build without the GPU.
+    pdl: bool = True  # Whether CUDA graphs launch our kernels early, on GPUs that can.
+    picture: list[Verification] = []  # Of whole pictures, against the stock pipeline's.
+    picture_references: list[PictureReference] = []  # Kept instead by a build without the GPU.
     modules: dict[str, ModuleSpec]
     files: dict[str, File]

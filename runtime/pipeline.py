@@ -21,6 +21,7 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.denoise import Denoiser
 from ait_diffusion.runtime.device import Device
 from ait_diffusion.runtime.errors import ModuleError, RequestError
+from ait_diffusion.runtime.first_load import check_references
 from ait_diffusion.runtime.host import claim
 from ait_diffusion.runtime.inversion import Inversion, place, read_inversion
 from ait_diffusion.runtime.lora import Choice, Library, Merger
@@ -31,7 +32,6 @@ from ait_diffusion.runtime.parameters import KEY, describe
 from ait_diffusion.runtime.paths import MANIFEST, find_bundle
 from ait_diffusion.runtime.pictures import read_pictures
 from ait_diffusion.runtime.prompts import ENCODERS, Tokenizer
-from ait_diffusion.runtime.reference import check_references
 from ait_diffusion.runtime.request import Job, Request, amounts, check_supported
 from ait_diffusion.runtime.safety import SafetyChecker
 from ait_diffusion.runtime.schedule import plan
@@ -91,16 +91,15 @@ class Pipeline:
         # Hashing gigabytes of weights would slow every start, so that is left to `ait-diffusion verify`.
         small = {name for name in manifest.files if not name.endswith(".safetensors")}
         bundle.check_hashes(sorted(small | {spec.library for spec in manifest.modules.values()}))
-        self.device = Device(where)
+        self.device = Device(where, pdl=manifest.pdl)
         self.dtype = getattr(torch, manifest.dtype)
-        self._progress_bar: dict[str, Any] = {"disable": None}
+        self._progress_bar: dict[str, Any] = {"disable": True}
+        self._checker: SafetyChecker | None = None
         with self.device.use():
             self.modules = _Modules(bundle, where)
             for name in manifest.modules:
                 if name != "vae_encoder":  # Text to image pays nothing for it.
                     self.modules.load(name)
-            self._checker = SafetyChecker(bundle.path, where, self.dtype) if manifest.safety_checker else None
-        check_references(bundle, self.device, self.modules)
         self._tokenizer = Tokenizer(bundle.path, manifest)
         self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
         self._denoiser = Denoiser(manifest, self.modules, self.device)
@@ -108,6 +107,11 @@ class Pipeline:
         self._merger = Merger(bundle, self._library, self.modules, self.device)
         self._loras: Choice = ()
         self._inversions: list[Inversion] = []
+        check_references(self)  # It draws pictures, which what follows would change.
+        self._progress_bar = {"disable": None}
+        if manifest.safety_checker:
+            with self.device.use():
+                self._checker = SafetyChecker(bundle.path, where, self.dtype)
         for word, file in manifest.inversions.items():
             self.load_textual_inversion(bundle.path / file, word)
 
@@ -136,9 +140,8 @@ class Pipeline:
         if output_type != "pil":
             images = torch.stack([picture.tensor for picture in pictures if picture.tensor is not None])
             images = images.float().numpy() if output_type == "np" else images.movedim(-1, 1)
-        flags = (
-            [picture.flagged for picture in pictures] if self._checker and output_type != "latent" else None
-        )
+        is_checked = self.bundle.manifest.safety_checker and output_type != "latent"
+        flags = [picture.flagged for picture in pictures] if is_checked else None
         return Output(images, [picture.seed for picture in pictures], flags, notes)
 
     def draw(
@@ -194,9 +197,7 @@ class Pipeline:
             if output_type != "latent":
                 values = (values.float() * 0.5 + 0.5).clamp(0, 1)
             wanted = [finite, (values * 255).round().to(torch.uint8), *[values] * (output_type != "pil")]
-            finite, pixels, *tensor = self.device.download(*wanted)
-        self.device.mark().wait()
-        self.device.settle()
+        finite, pixels, *tensor = self.device.download(*wanted)
         if not finite.all():
             raise ModuleError(
                 f"the {'VAE' if finite[0] else 'UNet'} gave non-finite values on {self.device.name}",
@@ -205,9 +206,9 @@ class Pipeline:
             )
         image = Image.fromarray(np.array(pixels.numpy()[..., :3]))
         image.info[KEY] = describe(job, self.bundle.manifest)
-        if self._checker and output_type != "latent":
-            with self.device.use():
-                if self._checker.flags(image):
+        if self.bundle.manifest.safety_checker and output_type != "latent":
+            with self.device.use():  # This raises once `close` may have dropped the checker.
+                if self._checker and self._checker.flags(image):
                     return Picture(
                         Image.new("RGB", image.size), job.seed, True, *map(torch.zeros_like, tensor)
                     )
@@ -254,8 +255,8 @@ class Pipeline:
 
     def close(self) -> None:
         """Give back the device's memory. Closing twice is harmless."""
+        self.device.close(*self.modules.values())  # First: no other thread can use the rest after it.
         self._merger.close()
-        self.device.close(*self.modules.values())
         self._checker = None
 
     def __enter__(self) -> Self:

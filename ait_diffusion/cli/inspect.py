@@ -4,11 +4,16 @@ import click
 
 from ait_diffusion.cli.common import bundle_option, json_option
 from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.manifest import Verification
 from ait_diffusion.runtime.paths import find_bundle
 
 
 def _pairs(values: dict) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _errors(results: list[Verification]) -> list[str]:
+    return [f"error {each.error:.1e} (bound {each.bound:.1e}) at {each.where}" for each in results]
 
 
 @click.command("inspect")
@@ -35,7 +40,11 @@ def command(bundle: str | None, as_json: bool) -> None:
         inputs, outputs = ({k: v.shape for k, v in side.items()} for side in (module.inputs, module.outputs))
         lines = [module.library, f"in: {_pairs(inputs)}", f"out: {_pairs(outputs)}"]
         lines += [f"kernels: {_pairs(module.kernels)}"] * bool(module.kernels)
-        lines += [f"error {v.error:.1e} (bound {v.bound:.1e}) at {v.where}" for v in module.verified]
-        rows[name] = f"\n{'':16}".join(lines)
+        lines += [f"not tuned: {fallback}" for fallback in module.fallbacks]
+        rows[name] = "\n".join(lines + _errors(module.verified))
+    if any(module.uses_triton for module in manifest.modules.values()):
+        rows["early launch"] = "on" if manifest.pdl else "off"
+    if manifest.picture:
+        rows["picture"] = "\n".join(_errors(manifest.picture))
     for label, text in rows.items():
-        click.echo(f"{label:16}{text}")
+        click.echo(f"{label:16}" + text.replace("\n", "\n" + " " * 16))

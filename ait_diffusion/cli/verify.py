@@ -15,7 +15,7 @@ from ait_diffusion.runtime.paths import find_bundle
 @click.option("--model", help="The checkpoint to compare with.  [default: the one it was built from]")
 @json_option
 def command(bundle: str | None, device: str | None, model: str | None, as_json: bool) -> None:
-    """Check a bundle's files, then run its modules against the stock ones on this host."""
+    """Check a bundle's files, then its modules and a few pictures against diffusers' on this host."""
     opened = Bundle.open(find_bundle(bundle))
     opened.check_hashes()
 
@@ -29,4 +29,4 @@ def command(bundle: str | None, device: str | None, model: str | None, as_json: 
         return
     for name, rows in results.items():
         for row in rows:
-            click.echo(f"ok  {name:5} error {row.error:.1e}, bound {row.bound:.1e}, at {row.where}")
+            click.echo(f"ok  {name:11} error {row.error:.1e}, bound {row.bound:.1e}, at {row.where}")

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -24,6 +24,12 @@ class Task:
     report: Callable[[str], None]  # Shows the current stage to the user.
 
 
+@dataclass(frozen=True)
+class Compiled:
+    kernels: dict[str, int] = field(default_factory=dict)  # How many ops each kind of kernel computes.
+    fallbacks: list[str] = field(default_factory=list)  # What kept ops from being tuned.
+
+
 class Backend(Protocol):
     def versions(self, target: Target) -> dict[str, str]:
         """Of the tools whose change needs a rebuild. This must not run a compiler."""
@@ -37,8 +43,8 @@ class Backend(Protocol):
     def adapt(self, program: Program) -> Program:
         """Rewrite what the back end cannot take as it is, or raise a BuildError that lists it."""
 
-    def compile_module(self, task: Task, library: Path) -> dict[str, int]:
-        """Write `library`, and return how many ops each kind of kernel computes."""
+    def compile_module(self, task: Task, library: Path) -> Compiled:
+        """Write `library`."""
 
 
 def load_backend(name: str) -> Backend:

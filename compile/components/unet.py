@@ -40,7 +40,7 @@ class Unet(Component):
                 "rows", "tokens", sum(self.checkpoint.config(p)["hidden_size"] for p in encoders)
             ),
         }
-        if config["in_channels"] > channels:  # The mask, and the latents of the masked picture.
+        if self.checkpoint.is_inpainting:
             inputs["inpaint"] = self._float("images", "height", "width", config["in_channels"] - channels)
         if config["time_cond_proj_dim"]:
             inputs["guidance"] = self._float(self._time_axis, config["time_cond_proj_dim"])

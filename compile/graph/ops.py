@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 
+from ait_diffusion.compile.internals import aten
+
 OPS: dict[str, Callable[..., Tensor]] = {}
 # oneDNN's convolution copies its weights at every call. From this many channels, copying the input is less.
 WIDE_CONVOLUTION = 1024
@@ -41,7 +43,7 @@ def _uses_onednn(x: Tensor) -> bool:
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _uses_onednn(x):  # Twice as fast as MKL on AMD processors.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return aten.onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

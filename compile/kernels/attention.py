@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import split_heads
-from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, fetch_ahead, launch
+from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, launch
 from ait_diffusion.compile.kernels.tiles import Tiled
 
 
@@ -57,13 +57,12 @@ def _attend(
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def aitd_attention(
-    out, ahead, ahead_bytes, q, k, v, k_tiles, k_tiles2, v_tiles, v_tiles2,
+    out, q, k, v, k_tiles, k_tiles2, v_tiles, v_tiles2,
     queries, keys, q_stride, k_stride, v_stride, out_stride,
     SCALE: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, D2: tl.constexpr, DV: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A program takes BM queries of one head. If DV < D, it makes only DV of the head's outputs."""
-    fetch_ahead(ahead, ahead_bytes)
     queries, keys, image = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32), tl.program_id(2)
     head = tl.program_id(1) // (D // DV) * SIZE
     part = head + tl.program_id(1) % (D // DV) * DV

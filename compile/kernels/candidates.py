@@ -1,23 +1,17 @@
 """Every way to compute an op: the libraries' and ours."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import OPS, split_heads
-from ait_diffusion.compile.kernels import attention, group_norm, layer_norm, product
+from ait_diffusion.compile.internals import aten
+from ait_diffusion.compile.kernels import TUNED_OPS
 from ait_diffusion.compile.kernels.launch import Gpu
 
-KERNELS: dict[str, Any] = {
-    "attention": attention,
-    "conv": product,
-    "group_norm": group_norm,
-    "layer_norm": layer_norm,
-    "linear": product,
-    "upsample_conv": product,
-}
+KERNELS = {op: import_module(f"{__package__}.{name}") for op, name in TUNED_OPS.items()}
 
 
 class Candidate(Protocol):
@@ -52,16 +46,14 @@ class LibraryAttention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, causal: bool = False
     ) -> Tensor:
-        kernel = getattr(torch.ops.aten, f"_scaled_dot_product_{self.name}_attention")
-        no_bias = () if self.name == "flash" else (None, False)
-        y = kernel(*(split_heads(x, heads) for x in (q, k, v)), *no_bias, is_causal=causal, scale=scale)[0]
+        y = aten.attention(self.name, [split_heads(x, heads) for x in (q, k, v)], scale, causal)
         return y.transpose(1, 2).reshape(q.shape)
 
 
 def candidates(op: str, gpu: Gpu, args: dict[str, Any]) -> list[Candidate]:
     """The libraries' first. Only the shapes of `args` matter."""
     x = args["q"] if op == "attention" else args["sources"][0] if op == "group_norm" else args["x"]
-    if gpu.capability < 80 or x.element_size() != 2:
+    if x.element_size() != 2:
         return [Reference(op)]
     library: list[Candidate] = [Reference(op)]
     if op == "attention" and x.shape[-1] // args["heads"] % 8 == 0:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, fetch_ahead, launch
+from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, launch
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _spread(values, GROUPS: tl.constexpr, SLOTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["image_pixels"])
 def aitd_group_norm(
-    out, ahead, ahead_bytes, first, second, sums, weight, bias, image_pixels,
+    out, first, second, sums, weight, bias, image_pixels,
     C: tl.constexpr, FIRST_C: tl.constexpr, SIZE: tl.constexpr, SLOTS: tl.constexpr, GROUPS: tl.constexpr,
     CHUNKS: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr, SILU: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -50,7 +50,6 @@ def aitd_group_norm(
     rows = tl.arange(0, ROWS)[:, None]
     place = (image * tl.num_programs(0) + block) * CHUNKS * 2 * GROUPS + tl.arange(0, GROUPS)
 
-    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     origin = _read(first, second, image * count, groups * SIZE, groups >= 0, C, FIRST_C)
     if weight is not None:

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ait_diffusion.compile.internals import triton_jit
 from ait_diffusion.compile.kernels.tiles import Tiled, plain
 
 
@@ -50,7 +51,7 @@ class Launch:
         return plain(self.args["out"])
 
     def run(self) -> Tensor:
-        self.kernel[self.programs](**self.arguments())
+        triton_jit.run_kernel(self.kernel, self.programs, self.arguments())
         return self.out
 
 
@@ -59,7 +60,7 @@ _launcher: ContextVar[Callable[[Launch], Tensor]] = ContextVar("launcher", defau
 
 def launch(kernel: Any, programs: tuple[Any, ...], warps: int, stages: int, /, **args: Any) -> Tensor:
     """The result, to be used in place of `args["out"]`: a tracer returns another tensor."""
-    return _launcher.get()(Launch(kernel, programs, warps, stages, args | {"ahead": None, "ahead_bytes": 0}))
+    return _launcher.get()(Launch(kernel, programs, warps, stages, args))
 
 
 @contextmanager
@@ -87,26 +88,6 @@ def record(function: Callable[..., object], **args: Any) -> list[Launch]:
 def ceil_div(size: Any, block: int) -> Any:
     """For symbolic sizes too."""
     return (size + block - 1) // block
-
-
-@triton.jit
-def fetch_ahead(ahead, ahead_bytes):
-    """Start this program's share of the next op's weights on their way into the L2 cache."""
-    if ahead is not None:
-        programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
-        plane = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-        program = plane * tl.num_programs(0) + tl.program_id(0)
-        share = tl.cdiv(ahead_bytes, programs * 1024) * 1024
-        size = tl.minimum(share, ahead_bytes - program * share)
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
-            " setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [ahead.to(tl.int64) + program * share, size],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @triton.jit

@@ -9,17 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, fetch_ahead, launch
+from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, launch
 
 
 @triton.jit(do_not_specialize=["M"])
 def aitd_layer_norm(
-    out, ahead, ahead_bytes, x, weight, bias, M,
+    out, x, weight, bias, M,
     C: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SLOTS)[None, :]
     mask = (rows < M) & (channels < C)
-    fetch_ahead(ahead, ahead_bytes)
     await_inputs(HOPPER)
     y = tl.load(x + rows * C + channels, mask, 0).to(tl.float32)
     y = tl.where(mask, y - tl.sum(y, 1, keep_dims=True) / C, 0)

@@ -9,7 +9,7 @@ they hold the value and the gate.
 import triton
 import triton.language as tl
 
-from ait_diffusion.compile.kernels.launch import await_inputs, fetch_ahead
+from ait_diffusion.compile.kernels.launch import await_inputs
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def _accumulate(
 
 @triton.jit(do_not_specialize=["B", "H", "W", "out_height", "out_width", "tiles"])
 def aitd_product(
-    out, out2, ahead, ahead_bytes, x, weight, weight2,
+    out, out2, x, weight, weight2,
     first, first_weight, first_weight2, second, second_weight, second_weight2,
     bias, channel_bias, residual, residual2,
     B, H, W, out_height, out_width, tiles, N, C, first_C, second_C, bias_stride,
@@ -97,7 +97,6 @@ def aitd_product(
     BN: tl.constexpr, BN2: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Arguments that end in 2 are the same tensors again, for the second accumulator's channels."""
-    fetch_ahead(ahead, ahead_bytes)
     B, H, W = tl.cast(B, tl.int32), tl.cast(H, tl.int32), tl.cast(W, tl.int32)
     out_height, out_width = tl.cast(out_height, tl.int32), tl.cast(out_width, tl.int32)
     GEGLU: tl.constexpr = ACTIVATION == 4
@@ -166,12 +165,11 @@ def aitd_product(
 
 @triton.jit(do_not_specialize=["M", "image_pixels", "tiles"])
 def aitd_sum_splits(
-    out, ahead, ahead_bytes, parts, bias, channel_bias, residual, M, image_pixels, tiles, N, bias_stride,
+    out, parts, bias, channel_bias, residual, M, image_pixels, tiles, N, bias_stride,
     ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, PROCESSORS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """out [M, N] from parts [splits, M, N]. The order of the sum is fixed, so results repeat exactly."""
-    fetch_ahead(ahead, ahead_bytes)
     M, splits = tl.cast(M, tl.int32), _count_splits(tiles, SPLITS, PROCESSORS)
     pixels, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN
     columns = n + tl.arange(0, BN)[None, :]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from triton.backends.nvidia import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 SWIZZLE_BYTES = 128  # Triton copies wider rows in pieces of this size.
@@ -38,12 +37,3 @@ class Tiled:
 
 def plain(argument: Any) -> Any:
     return argument.tensor if isinstance(argument, Tiled) else argument
-
-
-def _encode(descriptor: Any, metadata: Any, *rest: Any, stock: Any = driver.make_tensordesc_arg) -> Any:
-    if hasattr(descriptor, "engine_box"):
-        metadata = metadata | {"block_size": descriptor.engine_box}
-    return stock(descriptor, metadata, *rest)
-
-
-driver.make_tensordesc_arg = _encode

@@ -10,7 +10,7 @@ from ait_diffusion.compile.graph.program import map_leaves
 from ait_diffusion.compile.graph.sites import WEIGHT_ARGUMENTS, Site
 from ait_diffusion.compile.kernels.candidates import Candidate
 from ait_diffusion.compile.kernels.launch import Launch, launching_with
-from ait_diffusion.compile.verify import exact_fp32
+from ait_diffusion.compile.stock import exact_fp32
 from ait_diffusion.runtime.cuda_graph import capture
 
 CALLS = 8  # Per timed graph.
@@ -66,7 +66,7 @@ class Stopwatch:
         self._flush, _ = capture(self._filler.max)  # Reading leaves no dirty lines to write back later.
 
     def seconds(self, run: Any) -> float:
-        graph, _ = capture(run, self._flush.pool())
+        graph, _ = capture(run, self._flush.pool(), pdl=True)
         spans = []
         for _ in range(REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -1,7 +1,9 @@
 """For each op and shape, the fastest candidate that matches the reference on this GPU."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,15 +31,36 @@ def describe_gpu(device: torch.device) -> Gpu:
     )
 
 
-def _passes(trial: Trial, candidate: Candidate, site: Site) -> bool:
+@dataclass
+class Tuning:
+    choices: list[Candidate]  # One for each site.
+    fallbacks: list[str]  # Why some of them are the libraries' without having won.
+
+
+class _AllFailed(Exception):
+    """None of our kernels for an op compiled and matched the reference."""
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only torch's allocator has a class for it. cuBLAS, cuDNN and the driver say it in words."""
+    return bool(re.search(r"out of memory|ALLOC(ATION)?_FAILED", str(error)))
+
+
+def _passes(trial: Trial, candidate: Candidate, site: Site, failures: list[str] | None = None) -> bool:
+    """If one of our kernels does not pass although it fits this GPU, `failures` gains the reason."""
+    fits = True
     try:
         if trial.matches(candidate):
             return True
         reason = "it does not match the reference"
     except (RuntimeError, triton.TritonError) as error:
-        torch.cuda.synchronize()  # A fault in CUDA itself ends the build here.
-        reason = str(error).strip().splitlines()[-1]
+        torch.cuda.synchronize()  # A fault in CUDA itself ends this process's work here.
+        if _is_out_of_memory(error):  # That says nothing about the candidate.
+            raise
+        reason, fits = str(error).strip().splitlines()[-1], not isinstance(error, triton.OutOfResources)
     print(f"rejected {candidate} for {site}: {reason}")
+    if failures is not None and fits and candidate.kind != "library":
+        failures.append(reason)
     return False
 
 
@@ -50,7 +73,12 @@ def _choose(
     device: torch.device,
 ) -> Candidate:
     trial = Trial(site, device)
-    times = {option: trial.seconds(option, watch) for option in options if _passes(trial, option, site)}
+    failures: list[str] = []
+    times = {
+        option: trial.seconds(option, watch) for option in options if _passes(trial, option, site, failures)
+    }
+    if failures and all(option.kind == "library" for option in times):
+        raise _AllFailed(failures[0])
     finalists = sorted(times, key=times.__getitem__)[:FINALISTS]
     finalists += [option for option in times if option.kind == "library" and option not in finalists]
     for option in finalists:
@@ -74,11 +102,12 @@ def _choose(
     return next((option for option in ranked if _passes(trial, option, smallest)), Reference(site.op))
 
 
-def tune(task: Task, sites: list[Site]) -> list[Candidate]:
-    """One candidate for each of `sites`. Choices are kept on disk, by GPU, shape and versions."""
+def tune(task: Task, sites: list[Site]) -> Tuning:
+    """Choices that were measured are kept on disk, by GPU, shape and versions."""
     device, gpu = task.target.device, describe_gpu(task.target.device)
     setting = torch.cuda.get_device_name(device), str(torch.__version__), triton.__version__
-    folder = paths.cache() / "kernels" / cache.make_key(setting, cache.source_digest("kernels/*.py"))
+    source = cache.source_digest("kernels/*.py", "internals/*.py")
+    folder = paths.cache() / "kernels" / cache.make_key(setting, source)
 
     def at(dims: dict[str, int]) -> Callable[[Site], Site]:
         found = {node: site for site in find_sites(task.program, task.interface, dims) for node in site.nodes}
@@ -100,7 +129,7 @@ def tune(task: Task, sites: list[Site]) -> list[Candidate]:
             except (FileNotFoundError, KeyError):
                 waiting.append((number, site, list(options.values()), path))
     if not waiting:
-        return choices
+        return Tuning(choices, [])
 
     launches = []
     for _, site, untried, _ in waiting:
@@ -109,12 +138,22 @@ def tune(task: Task, sites: list[Site]) -> list[Candidate]:
             each for option in untried if option.kind != "library" for each in record(option, **shapes)
         ]
     compile_all(launches, gpu.capability, task.target.jobs, task.report)
+    untuned: dict[str, list[str]] = defaultdict(list)
     with gpu_lock(device), torch.cuda.stream(torch.cuda.Stream(device)):
-        watch = Stopwatch(device)
+        watch = None
         for done, (number, site, untried, path) in enumerate(waiting):
             task.report(f"tuning: {done}/{len(waiting)}")
-            with suppress(torch.OutOfMemoryError):  # The library's kernel stays.
+            try:
+                watch = watch or Stopwatch(device)
                 choices[number] = _choose(site, batch(site), smallest(site), untried, watch, device)
                 cache.write_atomically(path, repr(choices[number]).encode())
+            except _AllFailed as error:
+                untuned["our kernels failed"].append(f"{site}: {error}")
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                untuned["tuning ran out of GPU memory"].append(str(site))
             print(f"chose {choices[number]} for {site}", flush=True)
-    return choices
+    return Tuning(
+        choices, [f"{why} for {len(ops)} op(s), the first being {ops[0]}" for why, ops in untuned.items()]
+    )

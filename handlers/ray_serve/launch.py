@@ -7,12 +7,12 @@ import re
 import secrets
 from contextlib import ExitStack
 from typing import Self
-from unittest import mock
 
 from ait_diffusion.handlers.payload import check_name
 from ait_diffusion.handlers.ports import LOOPBACK, free_ports
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError
+from ait_diffusion.runtime.patching import patched
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,6 +40,7 @@ class RayServe:
         os.environ.update(ENVIRONMENT)
         import ray
         from ray import serve
+        from ray._private.node import Node
 
         from ait_diffusion.handlers.ray_serve.deployment import API_KEY, Arguments, build
 
@@ -48,7 +49,7 @@ class RayServe:
         with ExitStack() as stack:
             # Even with reporting and the dashboard off, Ray's API server asks cloud metadata addresses
             # where it runs. Serve does not need that process, and Ray has no option to leave it out.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            with patched(Node, "start_api_server", lambda *_, **__: None):
                 context = ray.init(
                     address="local",
                     include_dashboard=False,

@@ -31,7 +31,8 @@ def build_case(case, folder, **options):
     """Write the module and its weights into `folder`, and return its specification."""
     program = aitemplate.adapt(case.program())
     interface = case.interface(program)
-    kernels = aitemplate.compile_module(make_task(folder, program, interface, **options), folder / "case.so")
+    task = make_task(folder, program, interface, **options)
+    kernels = aitemplate.compile_module(task, folder / "case.so").kernels
     save_file(
         {k: v.to(getattr(torch, case.dtype)).contiguous() for k, v in case.weights(program).items()},
         folder / "case.safetensors",

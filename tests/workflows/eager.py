@@ -8,8 +8,8 @@ from concurrent.futures import Executor, Future
 
 import pytest
 
-from ait_diffusion.compile import build, cache
-from ait_diffusion.compile.backends import inductor
+from ait_diffusion.compile import build, cache, steps, worker
+from ait_diffusion.compile.backends import Compiled, inductor
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.settings import Settings
 from ait_diffusion.runtime import modules
@@ -51,14 +51,14 @@ def write_program(task, library):
     library.write_bytes(
         pickle.dumps((task.program.nodes(), task.program))
     )  # In order, so with no deep recursion.
-    return {}
+    return Compiled()
 
 
 def use_eager(patch):
     patch.setitem(modules.LOADERS, "inductor", EagerModule)
     patch.setattr(inductor, "compile_module", write_program)
-    patch.setattr(build, "Worker", InProcess)
-    patch.setattr(build, "ThreadPoolExecutor", lambda _: InThisThread())
+    patch.setattr(worker, "Worker", InProcess)
+    patch.setattr(steps, "ThreadPoolExecutor", lambda _: InThisThread())
     patch.setattr(build.preflight, "run_checks", lambda *_, **__: [])
     patch.setattr(cache, "fetch", lambda *_: None)
     patch.setattr(cache, "store", lambda *_: None)

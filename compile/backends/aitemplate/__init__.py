@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile import cache
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends import Compiled, Task
 from ait_diffusion.compile.backends.aitemplate.primitives import adapt as adapt
 from ait_diffusion.compile.target import Target
 
@@ -22,7 +22,7 @@ def cpu_features(target: Target) -> list[str]:
     return []
 
 
-def compile_module(task: Task, library: Path) -> dict[str, int]:
+def compile_module(task: Task, library: Path) -> Compiled:
     from ait_diffusion.compile.backends.aitemplate import kernels
     from ait_diffusion.compile.backends.aitemplate.container import write_container
     from ait_diffusion.compile.backends.aitemplate.lower import Lowering
@@ -47,4 +47,5 @@ def compile_module(task: Task, library: Path) -> dict[str, int]:
     objects = nvcc.compile({resolve(key): text for key, text in purposes.items()}, container)
     task.report("linking")
     nvcc.link(objects, library)
-    return Counter(resolve(step.kernel).name.rpartition("_")[0] for step in lowering.steps if step.kernel)
+    kinds = [resolve(step.kernel).name.rpartition("_")[0] for step in lowering.steps if step.kernel]
+    return Compiled(dict(Counter(kinds)))

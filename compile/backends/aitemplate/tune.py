@@ -21,7 +21,7 @@ from ait_diffusion.compile.backends.aitemplate import kernels
 from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc, progress
 from ait_diffusion.compile.gpu_lock import gpu_lock
 from ait_diffusion.compile.graph import ops
-from ait_diffusion.compile.verify import exact_fp32
+from ait_diffusion.compile.stock import exact_fp32
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.cuda_graph import capture
 from ait_diffusion.runtime.errors import BuildError
@@ -92,7 +92,7 @@ def _build_probes(forms: Iterable[tuple[bool, str]], nvcc: Nvcc, folder: Path) -
 
 
 def _milliseconds(run: Callable[[], object]) -> float:
-    graph, _ = capture(run, overlap=False)
+    graph, _ = capture(run)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
     for event in events:
         graph.replay()

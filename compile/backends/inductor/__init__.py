@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from ait_diffusion.compile import cache
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends import Compiled, Task
 from ait_diffusion.compile.backends.inductor.aot import compile_program
+from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu
 from ait_diffusion.compile.graph.program import Program, call_reference
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import host
@@ -19,8 +20,10 @@ def versions(target: Target) -> dict[str, str]:
 
 
 def source_digest(target: Target) -> str:
-    on_gpu = ("kernels/*.py", "backends/inductor/*.py") if target.device.type == "cuda" else ()
-    return cache.source_digest("graph/ops.py", "backends/inductor/aot.py", *on_gpu)
+    patterns = ["graph/ops.py", "backends/inductor/aot.py", "internals/aten.py", "internals/inductor.py"]
+    if target.device.type == "cuda":
+        patterns += ["kernels/*.py", "backends/inductor/cuda.py", "internals/triton_*.py"]
+    return cache.source_digest(*patterns)
 
 
 def cpu_features(target: Target) -> list[str]:
@@ -31,10 +34,8 @@ def adapt(program: Program) -> Program:
     return program
 
 
-def compile_module(task: Task, library: Path) -> dict[str, int]:
+def compile_module(task: Task, library: Path) -> Compiled:
     if task.target.device.type == "cuda":
-        from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu  # Needs Triton.
-
         return compile_for_gpu(task, library)
-    compile_program(task, library, lambda _: call_reference, {})
-    return {}
+    compile_program(task, library, call_reference, {})
+    return Compiled()

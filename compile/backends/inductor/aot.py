@@ -1,44 +1,33 @@
 """A Program through torch.export and AOTInductor."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import ir, lowering, mkldnn_ir
 
 from ait_diffusion.compile.backends import Task
 from ait_diffusion.compile.graph.program import Call, Program
+from ait_diffusion.compile.internals.inductor import aot_compile
 from ait_diffusion.runtime.manifest import Interface, TensorSpec
-
-Caller = Callable[[Mapping[str, Tensor]], Call]  # From the weights, how to compute each op.
-
-
-def _lower_product(*args: Any) -> Any:
-    """Inductor's own lowering of this operator takes only constant weights, and ours are inputs."""
-    return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*args))
-
-
-if torch.backends.mkldnn.is_available():
-    lowering.lowerings[torch.ops.mkldnn._linear_pointwise.default] = _lower_product
 
 
 class _Module(torch.nn.Module):
     """Weights are plain inputs, so the `.so` holds none and serves any checkpoint of its architecture."""
 
-    def __init__(self, program: Program, interface: Interface, caller: Caller) -> None:
+    def __init__(self, program: Program, interface: Interface, call: Call) -> None:
         super().__init__()
-        self.program, self.names, self.caller = program, [*interface.inputs, *interface.weights], caller
+        self.program, self.names, self.call = program, [*interface.inputs, *interface.weights], call
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         named = dict(zip(self.names, tensors, strict=True))
-        outputs = self.program.run(named, named, self.caller(named))
+        outputs = self.program.run(named, named, self.call)
         return tuple(output.contiguous() for output in outputs.values())
 
 
-def _export(task: Task, caller: Caller) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
+def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
     interface = task.interface
     varying = {name: span for name, span in interface.dims.items() if span.min < span.max}
     # An example size of 1 would be compiled in as a constant.
@@ -57,12 +46,12 @@ def _export(task: Task, caller: Caller) -> tuple[torch.export.ExportedProgram, l
         torch.empty(spec.size(dims), dtype=getattr(torch, spec.dtype), device=task.target.device)
         for spec in specs
     ]
-    module = _Module(task.program, interface, caller)
+    module = _Module(task.program, interface, call)
     shapes = ([dynamic(spec) for spec in specs],)
     return torch.export.export(module, (examples,), dynamic_shapes=shapes, strict=False), examples
 
 
-def compile_program(task: Task, library: Path, caller: Caller, options: Mapping[str, Any]) -> None:
+def compile_program(task: Task, library: Path, call: Call, options: Mapping[str, Any]) -> None:
     options = {
         "aot_inductor.output_path": str(task.scratch / "module.so"),
         "aot_inductor.compile_wrapper_opt_level": "O0",  # It only launches kernels, and O1 is slow to build.
@@ -76,6 +65,6 @@ def compile_program(task: Task, library: Path, caller: Caller, options: Mapping[
     }
     task.report("compiling")
     with torch.no_grad():
-        exported, examples = _export(task, caller)
-        built = torch._inductor.aot_compile(exported.module(check_guards=False), (examples,), options=options)
-    shutil.move(str(built), library)
+        exported, examples = _export(task, call)
+        built = aot_compile(exported, (examples,), options)
+    shutil.move(built, library)

@@ -2,20 +2,16 @@
 
 import math
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends import Compiled, Task
 from ait_diffusion.compile.backends.inductor.aot import compile_program
-from ait_diffusion.compile.backends.inductor.embedding import embed, patched_inductor
-from ait_diffusion.compile.graph.program import leaves
-from ait_diffusion.compile.graph.sites import Layout, find_sites
-from ait_diffusion.compile.kernels.ahead import tune_ahead
-from ait_diffusion.compile.kernels.candidates import KERNELS, Candidate, Reference
-from ait_diffusion.compile.kernels.dispatch import dispatch
-from ait_diffusion.compile.kernels.tuning import tune
+from ait_diffusion.compile.graph.program import call_reference, leaves
+from ait_diffusion.compile.graph.sites import Layout, Site, find_sites
+from ait_diffusion.compile.internals.inductor import portable_host_code
+from ait_diffusion.compile.kernels import TUNED_OPS
 from ait_diffusion.runtime.errors import BuildError
 
 MOST_ELEMENTS = 2**31 - 2**24  # Kernels index with 32 bits, and their masked edges reach a little further.
@@ -39,17 +35,26 @@ def _refuse_oversized(task: Task) -> None:
                 )
 
 
-def compile_for_gpu(task: Task, library: Path) -> dict[str, int]:
+def compile_for_gpu(task: Task, library: Path) -> Compiled:
     _refuse_oversized(task)
     torch.cuda.set_device(task.target.device)
     sites = find_sites(task.program, task.interface, task.dims)
-    choices: list[Candidate] = [Reference(site.op) for site in sites]
-    ahead_bytes = 0
-    if not task.target.library_kernels:
-        choices = tune(task, sites)
-        ahead_bytes = tune_ahead(task, sites, choices)
-    caller = partial(dispatch, task.program, sites, choices, ahead_bytes, embed)
-    with patched_inductor():
-        compile_program(task, library, caller, OPTIONS)
-    kinds = [c.kind for site, c in zip(sites, choices, strict=True) if site.op in KERNELS for _ in site.nodes]
-    return dict(Counter(kinds))
+    with portable_host_code():
+        if task.target.uses_triton:
+            return _compile_with_our_kernels(task, sites, library)
+        compile_program(task, library, call_reference, OPTIONS)
+    return Compiled({"library": sum(len(site.nodes) for site in sites if site.op in TUNED_OPS)})
+
+
+def _compile_with_our_kernels(task: Task, sites: list[Site], library: Path) -> Compiled:
+    # Imported here, so that a build can still finish with the libraries' kernels if these imports fail.
+    from ait_diffusion.compile.internals.triton_lowering import embedding_launches
+    from ait_diffusion.compile.kernels.dispatch import dispatch
+    from ait_diffusion.compile.kernels.tuning import tune
+
+    tuning = tune(task, sites)
+    with embedding_launches() as embed:
+        compile_program(task, library, dispatch(sites, tuning.choices, embed), OPTIONS)
+    chosen = zip(sites, tuning.choices, strict=True)
+    kinds = [choice.kind for site, choice in chosen if site.op in TUNED_OPS for _ in site.nodes]
+    return Compiled(dict(Counter(kinds)), tuning.fallbacks)

@@ -1,0 +1,17 @@
+"""Library kernels that torch names only privately."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def attention(backend: str, qkv: Sequence[Tensor], scale: float, causal: bool) -> Tensor:
+    """`backend` is "efficient", "flash" or "cudnn". Tensors are [batch, heads, tokens, head size]."""
+    kernel = getattr(torch.ops.aten, f"_scaled_dot_product_{backend}_attention")
+    no_bias = () if backend == "flash" else (None, False)
+    return kernel(*qkv, *no_bias, is_causal=causal, scale=scale)[0]

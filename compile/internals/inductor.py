@@ -1,0 +1,51 @@
+"""AOTInductor's entry point, and the changes to Inductor that need no Triton."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._inductor import cpp_builder, ir, lowering, mkldnn_ir
+
+from ait_diffusion.runtime.patching import patched
+
+
+def aot_compile(
+    exported: torch.export.ExportedProgram, args: tuple[Any, ...], options: dict[str, Any]
+) -> str:
+    """The path of the `.so`. The public entry point writes an archive around it instead."""
+    with ExitStack() as stack:
+        if torch.backends.mkldnn.is_available():
+            stack.enter_context(lowered_by(torch.ops.mkldnn._linear_pointwise.default, _lower_onednn_linear))
+        return str(torch._inductor.aot_compile(exported.module(check_guards=False), args, options=options))
+
+
+def _lower_onednn_linear(*args: Any) -> Any:
+    """Inductor's own lowering of this operator takes only constant weights, and ours are inputs."""
+    return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*args))
+
+
+@contextmanager
+def lowered_by(operator: Any, lower: Callable[..., Any]) -> Iterator[None]:
+    stock = lowering.lowerings.get(operator)
+    lowering.lowerings[operator] = lower
+    try:
+        yield
+    finally:
+        if stock:
+            lowering.lowerings[operator] = stock
+        else:
+            del lowering.lowerings[operator]
+
+
+@contextmanager
+def portable_host_code() -> Iterator[None]:
+    """Compile for any processor, not for this one. The first releases that we support have no setting."""
+    stock = cpp_builder._get_optimization_cflags
+
+    def portable_flags(*args: Any, **named: Any) -> tuple[list[str], list[str]]:
+        compiler, linker = stock(*args, **named)
+        return [flag for flag in compiler if flag != "march=native"], linker
+
+    with patched(cpp_builder, "_get_optimization_cflags", portable_flags):
+        yield

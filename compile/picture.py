@@ -1,0 +1,148 @@
+"""The last check of a build: a few guided steps and a decode in the real runtime, against diffusers'."""
+
+import gc
+import math
+from collections.abc import Callable
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ait_diffusion.compile.checkpoint import Checkpoint
+from ait_diffusion.compile.gpu_lock import gpu_lock
+from ait_diffusion.compile.stock import emulate, exact_fp32, example_images, stock_arguments, stock_pipeline
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.errors import BuildError, CodegenError
+from ait_diffusion.runtime.manifest import Manifest, PictureReference, Verification
+from ait_diffusion.runtime.options import SchedulerName
+from ait_diffusion.runtime.picture_check import PictureCase, picture_error
+from ait_diffusion.runtime.pipeline import Pipeline
+from ait_diffusion.runtime.schedule import make_scheduler
+
+# On a GPU the first step captures a graph, and the others replay it. The second also reads the history.
+STEPS = 3
+SCHEDULER: SchedulerName = "dpm++2m"
+FP32_BOUND = 1e-3
+FP16_FACTOR = 4  # Times the error of the stock pipeline with every layer rounded to the bundle's precision.
+DECODE_BYTES = 8192  # About what the stock VAE needs for each pixel, in fp32.
+
+Report = Callable[[str], None]
+
+
+def check_picture(
+    checkpoint: Checkpoint, bundle: Bundle, device: torch.device, report: Report
+) -> list[Verification]:
+    """Raise if a picture is out of bounds."""
+    # The safety checker could blank a picture, and a textual inversion could take a word of a prompt.
+    plain = bundle.manifest.model_copy(update={"safety_checker": False, "inversions": {}, "verified": True})
+    with gpu_lock(device):
+        report("drawing with diffusers")
+        cases = make_cases(checkpoint, plain, device)
+        gc.collect()  # The stock pipeline's memory is needed for ours.
+        report("drawing with the bundle")
+        with Pipeline(Bundle(bundle.path, plain), device) as pipe:
+            pipe.set_progress_bar_config(disable=True)
+            results = [case.run(pipe) for case in cases]
+    for result in results:
+        if not result.passed:
+            raise CodegenError(
+                f"the picture does not match the stock pipeline's at {result.where}",
+                cause=f"its relative error is {result.error:.2e}, and the bound is {result.bound:.2e}",
+                fix="each module matches on its own, so report this, with the name of the device",
+            )
+    return results
+
+
+def store_picture(checkpoint: Checkpoint, bundle: Bundle, report: Report) -> list[PictureReference]:
+    """Keep diffusers' pictures in the bundle, for the first GPU that loads it."""
+    report("drawing with diffusers")
+    cases = make_cases(checkpoint, bundle.manifest, torch.device("cpu"))
+    return [case.save(bundle.path, f"picture-reference-{n}.safetensors") for n, case in enumerate(cases)]
+
+
+def make_cases(checkpoint: Checkpoint, manifest: Manifest, device: torch.device) -> list[PictureCase]:
+    calls = _calls(manifest, at_native_size=device.type == "cuda")
+    images = [example_images(manifest, call["width"], call["height"]) for call in calls]
+    stock = _Stock(checkpoint, manifest, device, max(call["width"] * call["height"] for call in calls))
+    expected = list(map(stock.draw, calls, images))
+    bounds = [FP32_BOUND] * len(calls)
+    if manifest.dtype != "float32":
+        stock.round_to_bundle_precision()
+        errors = list(map(picture_error, map(stock.draw, calls, images), expected))
+        if not all(map(math.isfinite, errors)):
+            raise BuildError(
+                f"the picture is not finite in {manifest.dtype}, even from the stock pipeline",
+                fix="check that the checkpoint works in diffusers at this precision; another --vae may help",
+            )
+        bounds = [max(FP32_BOUND, FP16_FACTOR * max(errors))] * len(calls)
+    inputs = [{name: torch.from_numpy(np.array(image)) for name, image in each.items()} for each in images]
+    return list(map(PictureCase, calls, inputs, expected, bounds))
+
+
+def _calls(manifest: Manifest, at_native_size: bool) -> list[dict[str, Any]]:
+    """One image, a batch at another size, and the first shape again with another prompt."""
+    width, height = manifest.width, manifest.height
+    smallest = {"width": width.min, "height": height.min}
+    first = {"width": width.native, "height": height.native} if at_native_size else smallest
+    second = smallest | {"width": min(width.min + width.multiple, width.max)}
+    shared: dict[str, Any] = {"num_inference_steps": STEPS, "scheduler": SCHEDULER, "guidance_scale": 5.0}
+    if "inpaint" in manifest.modules["unet"].inputs:
+        shared["strength"] = 1.0
+    return [
+        shared | first | {"prompt": ["a red circle on blue"], "seed": 0},
+        shared | second | {"prompt": ["a lighthouse", "two dogs"], "negative_prompt": "fog", "seed": 1},
+        shared | first | {"prompt": ["a green square on white"], "seed": 3},
+    ]
+
+
+class _NoiseAsInTheBundle(TorchFunctionMode):
+    """A generator's draws depend on their dtype, so an fp32 pipeline would start from other noise.
+
+    The latents' noise is drawn first. An inpainting model then draws for the VAE's distribution.
+    """
+
+    def __init__(self, dtype: torch.dtype, vae_dtype: torch.dtype) -> None:
+        self._dtypes = chain([dtype], repeat(torch.float32 if vae_dtype == torch.bfloat16 else dtype))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.randn:
+            return function(*args, **kwargs | {"dtype": next(self._dtypes)}).float()
+        return function(*args, **kwargs or {})
+
+
+class _Stock:
+    """The stock pipeline in fp32."""
+
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, device: torch.device, pixels: int) -> None:
+        self._dtype = getattr(torch, manifest.dtype)
+        self._vae_dtype = getattr(torch, manifest.modules["vae"].inputs["latents"].dtype)
+        self._pipe = stock_pipeline(checkpoint, torch.float32)
+        self._pipe.safety_checker = None
+        self._pipe.scheduler = make_scheduler(checkpoint.scheduler_config(), SCHEDULER)
+        self._networks = [part for part in self._pipe.components.values() if isinstance(part, nn.Module)]
+        weight_bytes = sum(weight.nbytes for network in self._networks for weight in network.parameters())
+        if (
+            device.type == "cuda"
+            and torch.cuda.mem_get_info(device)[0] < weight_bytes + DECODE_BYTES * pixels
+        ):
+            self._pipe.enable_model_cpu_offload(device=device)
+        else:
+            self._pipe.to(device)
+
+    def round_to_bundle_precision(self) -> None:
+        for network in self._networks:
+            emulate(network, self._vae_dtype if network is self._pipe.vae else self._dtype)
+
+    def draw(self, call: dict[str, Any], images: dict[str, Image.Image]) -> Tensor:
+        """One image at a time, so that our batch is held against lone images."""
+        results = []
+        for number, prompt in enumerate(call["prompt"]):
+            options = call | images | {"prompt": prompt, "seed": call["seed"] + number}
+            del options["scheduler"]
+            with exact_fp32(), _NoiseAsInTheBundle(self._dtype, self._vae_dtype):
+                results.append(self._pipe(**stock_arguments(options), output_type="pt").images.cpu())
+        return torch.cat(results)

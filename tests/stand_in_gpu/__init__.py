@@ -1,0 +1,1 @@
+"""A CUDA build of torch against a GPU that runs nothing. `make test-torch` runs these."""
