@@ -15,7 +15,7 @@ TRITON = triton==3.7.1
 # For test-torch: the release, and the tests that depend most on the versions of the libraries.
 TORCH := $(shell sed -n 's/^torch==//p' $(dir $(MAKEFILE_LIST))requirements-newest.txt)
 TORCH_ENV = build/torch-$(TORCH)
-TORCH_TESTS = tests/stand_in_gpu tests/kernels tests/test_demo.py tests/test_hub.py tests/test_rewrites.py
+TORCH_TESTS = tests/stand_in_gpu tests/kernels tests/test_hub.py tests/test_pipeline.py tests/test_rewrites.py
 
 .PHONY: run test test-slow test-all test-torch lint
 .NOTPARALLEL:

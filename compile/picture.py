@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -19,7 +20,7 @@ from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.errors import BuildError, CodegenError
 from ait_diffusion.runtime.manifest import Manifest, PictureReference, Verification
 from ait_diffusion.runtime.options import SchedulerName
-from ait_diffusion.runtime.picture_check import PictureCase, picture_error
+from ait_diffusion.runtime.picture_check import Drawn, PictureCase, picture_error
 from ait_diffusion.runtime.pipeline import Pipeline
 from ait_diffusion.runtime.schedule import make_scheduler
 
@@ -39,14 +40,14 @@ def check_picture(
     """Raise if a picture is out of bounds."""
     # The safety checker could blank a picture, and a textual inversion could take a word of a prompt.
     plain = bundle.manifest.model_copy(update={"safety_checker": False, "inversions": {}, "verified": True})
-    with gpu_lock(device):
-        report("drawing with diffusers")
-        cases = make_cases(checkpoint, plain, device)
-        gc.collect()  # The stock pipeline's memory is needed for ours.
-        report("drawing with the bundle")
-        with Pipeline(Bundle(bundle.path, plain), device) as pipe:
-            pipe.set_progress_bar_config(disable=True)
-            results = [case.run(pipe) for case in cases]
+    report("drawing with diffusers")
+    cases = make_cases(checkpoint, plain, device)
+    gc.collect()  # The stock pipeline's memory is needed for ours.
+    torch.cuda.empty_cache()
+    report("drawing with the bundle")
+    with Pipeline(Bundle(bundle.path, plain), device) as pipe:
+        pipe.set_progress_bar_config(disable=True)
+        results = [case.run(pipe) for case in cases]
     for result in results:
         if not result.passed:
             raise CodegenError(
@@ -57,6 +58,14 @@ def check_picture(
     return results
 
 
+def check_picture_in_turn(
+    checkpoint: Checkpoint, bundle: Bundle, device: torch.device, report: Report
+) -> list[Verification]:
+    """For a build, which shares the GPU with other builds."""
+    with gpu_lock(device):
+        return check_picture(checkpoint, bundle, device, report)
+
+
 def store_picture(checkpoint: Checkpoint, bundle: Bundle, report: Report) -> list[PictureReference]:
     """Keep diffusers' pictures in the bundle, for the first GPU that loads it."""
     report("drawing with diffusers")
@@ -65,25 +74,25 @@ def store_picture(checkpoint: Checkpoint, bundle: Bundle, report: Report) -> lis
 
 
 def make_cases(checkpoint: Checkpoint, manifest: Manifest, device: torch.device) -> list[PictureCase]:
-    calls = _calls(manifest, at_native_size=device.type == "cuda")
-    images = [example_images(manifest, call["width"], call["height"]) for call in calls]
-    stock = _Stock(checkpoint, manifest, device, max(call["width"] * call["height"] for call in calls))
-    expected = list(map(stock.draw, calls, images))
-    bounds = [FP32_BOUND] * len(calls)
+    batches = _batches(manifest, at_native_size=device.type == "cuda")
+    sizes = [(batch[0]["width"], batch[0]["height"]) for batch in batches]
+    images = [example_images(manifest, *size) for size in sizes]
+    stock = _Stock(checkpoint, manifest, device, max(map(math.prod, sizes)))
+    expected, bound = list(map(stock.draw, batches, images)), FP32_BOUND
     if manifest.dtype != "float32":
         stock.round_to_bundle_precision()
-        errors = list(map(picture_error, map(stock.draw, calls, images), expected))
+        errors = list(map(picture_error, map(stock.draw, batches, images), expected))
         if not all(map(math.isfinite, errors)):
             raise BuildError(
                 f"the picture is not finite in {manifest.dtype}, even from the stock pipeline",
                 fix="check that the checkpoint works in diffusers at this precision; another --vae may help",
             )
-        bounds = [max(FP32_BOUND, FP16_FACTOR * max(errors))] * len(calls)
+        bound = max(bound, FP16_FACTOR * max(errors))
     inputs = [{name: torch.from_numpy(np.array(image)) for name, image in each.items()} for each in images]
-    return list(map(PictureCase, calls, inputs, expected, bounds))
+    return [PictureCase(*case, bound) for case in zip(batches, inputs, expected, strict=True)]
 
 
-def _calls(manifest: Manifest, at_native_size: bool) -> list[dict[str, Any]]:
+def _batches(manifest: Manifest, at_native_size: bool) -> list[list[dict[str, Any]]]:
     """One image, a batch at another size, and the first shape again with another prompt."""
     width, height = manifest.width, manifest.height
     smallest = {"width": width.min, "height": height.min}
@@ -93,9 +102,12 @@ def _calls(manifest: Manifest, at_native_size: bool) -> list[dict[str, Any]]:
     if "inpaint" in manifest.modules["unet"].inputs:
         shared["strength"] = 1.0
     return [
-        shared | first | {"prompt": ["a red circle on blue"], "seed": 0},
-        shared | second | {"prompt": ["a lighthouse", "two dogs"], "negative_prompt": "fog", "seed": 1},
-        shared | first | {"prompt": ["a green square on white"], "seed": 3},
+        [shared | first | {"prompt": "a red circle on blue", "seed": 0}],
+        [
+            shared | second | {"prompt": "a lighthouse", "seed": 1},
+            shared | second | {"prompt": "two dogs", "negative_prompt": "fog", "seed": 2},
+        ],
+        [shared | first | {"prompt": "a green square on white", "seed": 3}],
     ]
 
 
@@ -120,8 +132,8 @@ class _Stock:
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, device: torch.device, pixels: int) -> None:
         self._dtype = getattr(torch, manifest.dtype)
         self._vae_dtype = getattr(torch, manifest.modules["vae"].inputs["latents"].dtype)
-        self._pipe = stock_pipeline(checkpoint, torch.float32)
-        self._pipe.safety_checker = None
+        parts = tuple(part for part in checkpoint.parts if part != "safety_checker")
+        self._pipe = stock_pipeline(replace(checkpoint, parts=parts), torch.float32)
         self._pipe.scheduler = make_scheduler(checkpoint.scheduler_config(), SCHEDULER)
         self._networks = [part for part in self._pipe.components.values() if isinstance(part, nn.Module)]
         weight_bytes = sum(weight.nbytes for network in self._networks for weight in network.parameters())
@@ -137,12 +149,18 @@ class _Stock:
         for network in self._networks:
             emulate(network, self._vae_dtype if network is self._pipe.vae else self._dtype)
 
-    def draw(self, call: dict[str, Any], images: dict[str, Image.Image]) -> Tensor:
+    def draw(self, batch: list[dict[str, Any]], images: dict[str, Image.Image]) -> Drawn:
         """One image at a time, so that our batch is held against lone images."""
-        results = []
-        for number, prompt in enumerate(call["prompt"]):
-            options = call | images | {"prompt": prompt, "seed": call["seed"] + number}
-            del options["scheduler"]
+        results: dict[str, list[Tensor]] = {"images": [], "latents": []}
+
+        def keep_latents(_: object, step: int, __: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            if step == STEPS - 1:
+                results["latents"].append(tensors["latents"])
+            return tensors
+
+        for options in batch:
+            arguments = stock_arguments(options | images) | {"callback_on_step_end": keep_latents}
+            del arguments["scheduler"]
             with exact_fp32(), _NoiseAsInTheBundle(self._dtype, self._vae_dtype):
-                results.append(self._pipe(**stock_arguments(options), output_type="pt").images.cpu())
-        return torch.cat(results)
+                results["images"].append(self._pipe(**arguments, output_type="pt").images)
+        return {name: torch.cat([x.cpu() for x in each]).movedim(1, -1) for name, each in results.items()}

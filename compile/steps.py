@@ -10,7 +10,7 @@ from typing import Any
 from ait_diffusion.compile.checkpoint import Checkpoint
 from ait_diffusion.compile.component_build import build_component
 from ait_diffusion.compile.components import Component, components_of
-from ait_diffusion.compile.picture import check_picture, store_picture
+from ait_diffusion.compile.picture import check_picture_in_turn, store_picture
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.worker import Workers
@@ -115,7 +115,7 @@ class Steps:
 
     def _prove(self, manifest: Manifest, log: str) -> Manifest:
         bundle = self._bundle(manifest)
-        results = self._call(PICTURE, log, check_picture, self.checkpoint, bundle, self.target.device)
+        results = self._call(PICTURE, log, check_picture_in_turn, self.checkpoint, bundle, self.target.device)
         self.progress.finish(PICTURE, results)
         return manifest.model_copy(update={"picture": results})
 

@@ -83,7 +83,8 @@ class Worker:
         """Kill its process group, once: as soon as the child is reaped, its id may be another group's."""
         with self._reaping:
             if self._process.returncode is None:
-                os.killpg(self._process.pid, signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
 
     def _exit_code(self) -> int:

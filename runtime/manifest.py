@@ -83,9 +83,9 @@ class Reference(Tolerance):
 
 
 class PictureReference(Tolerance):
-    """A call, and a file with its input images and what the stock pipeline drew for it."""
+    """A batch of requests, and a file with their input images and what the stock pipeline drew for them."""
 
-    options: dict[str, Any]
+    requests: list[dict[str, Any]]
     file: str
 
 

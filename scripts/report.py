@@ -10,9 +10,12 @@ import click
 
 
 class Report:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, resume: bool = False) -> None:
+        """With `resume`, what an earlier run wrote there stays until a result of the same name comes."""
         self._path, self._start, self._lock = path, time.monotonic(), threading.Lock()
         self._results: dict[str, Any] = {"finished_at_s": {}}
+        if resume and path.exists():
+            self._results = json.loads(path.read_text())
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, name: str, result: Any) -> None:

@@ -31,10 +31,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from ait_diffusion.bench.cases import Case
 from ait_diffusion.bench.contenders import Diffusers, Ours, Work, median_ms
 from ait_diffusion.compile.build import build
-from ait_diffusion.compile.checkpoint import resolve
 from ait_diffusion.compile.layouts import write_seeded, write_seeded_controlnet
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.settings import Settings
+from ait_diffusion.compile.stock import checkpoint_of
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.paths import find_bundle
 
@@ -61,8 +61,8 @@ class Pair:
         self.device = self.bundle.check_host()
         self.case = Case(manifest.width.native, manifest.height.native, steps=self.steps)
         self.ours = Ours(self.bundle.path, self.device)
-        self.checkpoint = resolve(self.model or manifest.source, safety_checker=False, **manifest.changes)
-        self.theirs = Diffusers(self.checkpoint, self.device, "eager")
+        self.checkpoint = checkpoint_of(manifest, self.model)
+        self.theirs = Diffusers(self.checkpoint, manifest, self.device, "eager")
 
     def timed(self, work: Work, calls: int = 1) -> float:
         return round(median_ms(work, self.device, calls, self.rounds), 2)
@@ -181,12 +181,6 @@ class Check:
         side = (self.pair.case.width,) * 2
         bundle = self._build("controlnet", model, side, controlnet=str(folder))
         pair, picture = Pair(bundle, None, self.steps, self.rounds), self.pair.picture()
-        stock = pair.theirs.pipe
-        network = pair.checkpoint.load("controlnet", stock.dtype).to(pair.device)
-        pair.theirs.pipe = diffusers.StableDiffusionControlNetPipeline(
-            **stock.components, controlnet=network, requires_safety_checker=False
-        )
-        pair.theirs.pipe.set_progress_bar_config(disable=True)
         self.report.add(
             "controlnet",
             pair.compare(lambda: pair.draw(control_image=picture), lambda: pair.draw_stock(image=picture)),
@@ -223,7 +217,7 @@ class Check:
         self.report.add("sdxl_eager_step_ms", pair.timed(pair.theirs.parts(pair.case)[1], calls))
         self.report.add("sdxl_text", pair.compare(pair.draw, pair.draw_stock))
         for peer in self.peers:
-            step = Diffusers(pair.checkpoint, pair.device, peer).parts(pair.case)[1]
+            step = Diffusers(pair.checkpoint, pair.bundle.manifest, pair.device, peer).parts(pair.case)[1]
             self.report.add(f"sdxl_{peer}_step_ms", pair.timed(step, calls))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from ait_diffusion.bench.cases import Case
 from ait_diffusion.runtime.errors import RequestError
-from tests.conftest import cli
+from tests.conftest import build, cli
 
 
 def test_a_case_takes_the_native_size_unless_it_names_one():
@@ -27,10 +27,15 @@ def test_a_peer_draws_the_same_picture(demo_bundle, peer):
     assert theirs["difference"] < 0.1
 
 
-@pytest.mark.parametrize(
-    ("options", "message"), [(["--case", "4096x64"], "out of range"), (["--profile"], "for the CPU")]
-)
-def test_what_cannot_be_timed_is_refused(demo_bundle, options, message):
-    done = cli("bench", "--bundle", demo_bundle, *options)
+def test_a_size_out_of_range_is_refused(demo_bundle):
+    done = cli("bench", "--bundle", demo_bundle, "--case", "4096x64")
     assert done.returncode == 1
-    assert message in done.stderr
+    assert "out of range" in done.stderr
+
+
+def test_a_peer_gets_the_changes_that_the_build_made(demo_bundle, tmp_path):
+    bundle = build("demo", tmp_path / "bundle", "--prediction-type", "sample")
+    done = cli(
+        "bench", "--bundle", bundle, "--peer", "eager", "--case", "64x64,steps=2", "--rounds", 1, "--json"
+    )
+    assert json.loads(done.stdout)["rows"][1]["difference"] < 0.1, done.stderr

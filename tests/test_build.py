@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 
 from tests.conftest import cli
 from tests.editing import edit_json, edit_weights, snapshot
+from tests.processes import running, wait_for
 
 
 @pytest.fixture
@@ -55,23 +55,6 @@ def failure(model, out, env=None):
     assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr, done.stderr
     assert snapshot(out.parent) == before and list(out.parent.iterdir()) == [out]
     return done.stderr
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 300
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
-
-
-def running(processes):
-    found = {}
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                found[process] = process.name()
-    return found
 
 
 def test_a_failing_compiler_gives_its_first_error_the_module_and_the_log(new_clip, previous, header):

@@ -82,6 +82,7 @@ def test_inspect_shows_the_manifest(run, narrow_bundle, narrow_checkpoint):
 def test_verify_passes_with_the_bundles_checkpoint_and_fails_with_another(run, narrow_bundle, tmp_path):
     results = json.loads(run("verify", "--bundle", narrow_bundle, "--json").stdout)
     assert all(0 < row["error"] <= 1e-4 for name in ("clip", "unet", "vae") for row in results[name])
+    assert [row["dims"]["images"] for row in results["picture"] if 0 < row["error"] <= 1e-4] == [1, 2, 1]
     other = write_seeded("sd-v1-5", tmp_path / "other", narrow=True, seed=1)
     done = run("verify", "--bundle", narrow_bundle, "--model", other)
     assert done.exit_code == 1 and "does not match the stock module" in done.stderr

@@ -1,6 +1,7 @@
 """Another checkpoint of a known architecture, with a safety checker, built where there is no compiler."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from ait_diffusion.compile import build as builder
 from ait_diffusion.compile.layouts import write_seeded
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.settings import Settings
-from ait_diffusion.runtime.errors import CheckpointError
+from ait_diffusion.runtime.errors import CheckpointError, DeviceError
 from tests.conftest import build, cli
 from tests.editing import edit_weights
 from tests.stock import Stock, distance
@@ -80,6 +81,18 @@ def test_a_flagged_image_is_black_and_reported(built, output_type):
     with Pipeline.load(built[0]) as pipe, pytest.warns(UserWarning, match="flagged the image of seed 7"):
         result = pipe("a cat", output_type=output_type, **SMALL)
     assert result.nsfw_content_detected == [True] and not np.asarray(result.images[0]).any()
+
+
+def test_closing_from_another_thread_never_lets_a_picture_past_the_checker(built, monkeypatch):
+    pipe = Pipeline.load(built[0])
+
+    def close_meanwhile(*_):  # `finish` calls this between the decode and the checker.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(pipe.close).result()
+
+    monkeypatch.setattr("ait_diffusion.runtime.pipeline.describe", close_meanwhile)
+    with pytest.raises(DeviceError, match="closed"):
+        pipe("a cat", **SMALL)
 
 
 def test_generate_reports_a_flagged_image_and_nothing_else(built, tmp_path):

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from ait_diffusion import Pipeline
-from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.errors import DeviceMemoryError, RequestError
 from ait_diffusion.runtime.options import Options
 from tests.stock import SCHEDULERS, Stock, distance
 
@@ -100,6 +100,30 @@ def test_unlike_jobs_that_join_and_leave_a_batch_equal_lone_ones(pipe):
         pipe.step([job for job in jobs if not job.done])
     for job, request in zip(jobs, requests, strict=True):
         assert distance(pipe.finish(job).image, pipe(**request).images[0]) < CLOSE
+
+
+@pytest.mark.parametrize("failing_step", [0, 2, 3])
+def test_a_step_that_runs_out_of_memory_can_be_repeated_and_changes_no_picture(
+    pipe, monkeypatch, failing_step
+):
+    options = SMALL | dict(scheduler="euler-a", num_inference_steps=4, num_images_per_prompt=3)
+    expected, jobs = draw(pipe, **options), pipe.start(Options(prompt="a cat", **options))
+    for _ in range(failing_step):
+        pipe.step(jobs)
+    products, multiply = iter([True, False]), torch.mv
+
+    def fail_at_the_second_job(*args, **named):
+        if not next(products):
+            raise torch.OutOfMemoryError
+        return multiply(*args, **named)
+
+    with monkeypatch.context() as patch, pytest.raises(DeviceMemoryError):
+        patch.setattr(torch, "mv", fail_at_the_second_job)
+        pipe.step(jobs)
+    assert [job.step for job in jobs] == [failing_step] * 3
+    while not jobs[0].done:
+        pipe.step(jobs)
+    assert np.array_equal([pipe.finish(job, "np").tensor for job in jobs], expected)
 
 
 @pytest.mark.parametrize("output_type", ["pil", "np", "pt", "latent"])

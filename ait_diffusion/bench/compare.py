@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -41,9 +40,9 @@ def compare(
     device: torch.device,
     rounds: int,
 ) -> Iterator[Row]:
-    sources: list[tuple[str, Path | Checkpoint | None]] = [(_name(bundle), bundle.path) for bundle in bundles]
-    sources += [(peer, checkpoint) for peer in peers]
-    waiting = ((name, source, device, case) for case in cases for name, source in sources)
+    sources: list[tuple[str, Bundle, Checkpoint | None]] = [(_name(each), each, None) for each in bundles]
+    sources += [(peer, bundles[0], checkpoint) for peer in peers]
+    waiting = ((*source, device, case) for case in cases for source in sources)
     at_once = 1
     if device.type == "cuda":
         at_once = max(

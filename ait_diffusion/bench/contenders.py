@@ -4,6 +4,8 @@ import resource
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,18 @@ import torch
 
 from ait_diffusion.bench.cases import Case, Row
 from ait_diffusion.compile.checkpoint import Checkpoint
+from ait_diffusion.compile.stock import example_images, stock_arguments, stock_pipeline
+from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.manifest import Manifest
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.pipeline import Pipeline
 
 Work = Callable[[], Any]
 COMPILE_MODES = {"compile": "reduce-overhead", "max-autotune": "max-autotune"}
+
+
+def _options(case: Case, manifest: Manifest) -> dict[str, Any]:
+    return case.options | example_images(manifest, case.width, case.height) | {"seed": 0}
 
 
 class Ours:
@@ -25,76 +34,97 @@ class Ours:
         self.pipe.set_progress_bar_config(disable=True)
 
     def call(self, case: Case) -> Any:
-        return self.pipe(**case.options, seed=0).images[0]
+        return self.pipe(**_options(case, self.pipe.bundle.manifest)).images[0]
 
     def parts(self, case: Case) -> tuple[Work, Work, Work]:
-        """CLIP, a step and the VAE. The step includes guidance and the scheduler, which a peer's does not."""
-        pipe, limit = self.pipe, self.pipe.bundle.manifest.max_batch
-        jobs = pipe.start(Options.parse(case.options | {"num_inference_steps": 200}))
+        """The text encoders, a step and the VAE. Only our step includes guidance and the scheduler."""
+        pipe, manifest = self.pipe, self.pipe.bundle.manifest
+        jobs = pipe.start(Options.parse(_options(case, manifest) | {"num_inference_steps": 4}))
+        batches = [
+            jobs[start : start + manifest.max_batch] for start in range(0, len(jobs), manifest.max_batch)
+        ]
+        for batch in batches:
+            pipe.step(batch)
+        latents = [job.latents for job in jobs]
 
         def step() -> None:
-            for start in range(0, len(jobs), limit):
-                pipe.step(jobs[start : start + limit])
+            """The second step, again and again: the first also conditions, and LCM has few to give."""
+            for job, before in zip(jobs, latents, strict=True):
+                job.step, job.latents = 1, before
+            for batch in batches:
+                pipe.step(batch)
 
-        def module(name: str, run: Callable[[Any], Any], **dims: int) -> Work:
+        def encode() -> None:
             with pipe.device.use():
-                call = pipe.device.prepare(pipe.modules[name], dims)
-                for tensor in call.inputs.values():
-                    if tensor.is_floating_point():
-                        tensor.normal_()
+                for name in jobs[0].request.prompts.token_ids:
+                    pipe.device.replay(
+                        pipe.device.prepare(pipe.modules[name], {"texts": jobs[0].request.rows})
+                    )
 
-            def work() -> None:
-                with pipe.device.use():
-                    run(call)
+        def decode() -> None:
+            with pipe.device.use():
+                vae = pipe.modules["vae"]
+                pipe.device.run(
+                    vae, latents=latents[0][None].to(getattr(torch, vae.spec.inputs["latents"].dtype))
+                )
 
-            return work
-
-        pixels = pipe.bundle.manifest.latents.pixels
-        size = {"height": case.height // pixels, "width": case.width // pixels}
-        clip = module("clip", pipe.device.replay, texts=1 + (case.guidance > 1))
-        return clip, step, module("vae", lambda call: pipe.device.run(call.module, **call.inputs), **size)
+        return encode, step, decode
 
 
 class Diffusers:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, peer: str) -> None:
-        dtype = torch.float16 if device.type == "cuda" else torch.float32
-        self.pipe = pipe = checkpoint.pipeline(dtype).to(device)
-        pipe.set_progress_bar_config(disable=True)
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, device: torch.device, peer: str) -> None:
+        """The peer of the bundle that has `manifest`: the same networks, in the same precision."""
+        self._manifest = manifest
+        self.pipe = pipe = stock_pipeline(checkpoint, getattr(torch, manifest.dtype)).to(device)
         if mode := COMPILE_MODES.get(peer):
-            for network in (pipe.unet, pipe.vae):
+            compiled = partial(torch.compile, mode=mode, fullgraph=True, dynamic=False)
+            for network in (*self._networks("controlnet", "unet"), pipe.vae):
                 network.to(memory_format=torch.channels_last)
             pipe.unet.fuse_qkv_projections()
-            step = torch.compile(pipe.unet.forward, mode=mode, fullgraph=True, dynamic=False)
+            step = compiled(pipe.unet.forward)
             # Without guidance a scheduler keeps the output itself, which the next replay overwrites.
             pipe.unet.forward = lambda *args, **named: (step(*args, **named)[0].clone(),)
-            pipe.vae.decode = torch.compile(pipe.vae.decode, mode=mode, fullgraph=True, dynamic=False)
+            pipe.vae.decode = compiled(pipe.vae.decode)
+            for controlnet in self._networks("controlnet"):
+                controlnet.forward = compiled(controlnet.forward)
 
     def call(self, case: Case) -> Any:
-        generators = [torch.Generator("cpu").manual_seed(seed) for seed in range(case.images)]
-        return self.pipe(**case.options, generator=generators).images[0]
+        return self.pipe(**stock_arguments(_options(case, self._manifest))).images[0]
 
     def parts(self, case: Case) -> tuple[Work, Work, Work]:
-        """Each repeats the last call that the pipeline made, so nothing is compiled again."""
-        methods = [(self.pipe, "encode_prompt"), (self.pipe.unet, "forward"), (self.pipe.vae, "decode")]
-        stock = [getattr(*method) for method in methods]
-        last: dict[int, Work] = {}
-        vae_dtypes = []
+        """Each repeats calls that the pipeline made to its networks, so nothing is compiled again."""
+        encodes: list[Work] = []
+        steps: list[Work] = []
+        decodes: list[Work] = []
+        stepping, vae, vae_dtypes = self._networks("controlnet", "unet"), self.pipe.vae, []
+        methods = [
+            (encoder, "forward", encodes) for encoder in self._networks("text_encoder", "text_encoder_2")
+        ]
+        methods += [(network, "forward", steps) for network in stepping] + [(vae, "decode", decodes)]
 
-        def noting(number: int) -> Callable[..., Any]:
-            def method(*args: Any, **named: Any) -> Any:
-                vae_dtypes.append(self.pipe.vae.dtype)
-                last[number] = torch.no_grad()(lambda: stock[number](*args, **named))
-                return stock[number](*args, **named)
+        def noting(method: Callable[..., Any], calls: list[Work]) -> Callable[..., Any]:
+            def noted(*args: Any, **named: Any) -> Any:
+                vae_dtypes.append(vae.dtype)
+                calls.append(partial(method, *args, **named))
+                return method(*args, **named)
 
-            return method
+            return noted
 
-        for number, method in enumerate(methods):
-            setattr(*method, noting(number))
-        self.call(Case(case.width, case.height, case.images, 2, case.guidance))
-        for method, function in zip(methods, stock, strict=True):
-            setattr(*method, function)
-        torch.nn.Module.to(self.pipe.vae, vae_dtypes[-1])  # SDXL's is in fp32 only while it decodes.
-        return last[0], last[1], last[2]
+        stock = [getattr(network, name) for network, name, _ in methods]
+        for (network, name, calls), method in zip(methods, stock, strict=True):
+            setattr(network, name, noting(method, calls))
+        self.call(replace(case, steps=2))
+        for (network, name, _), method in zip(methods, stock, strict=True):
+            setattr(network, name, method)
+        torch.nn.Module.to(vae, vae_dtypes[-1])  # SDXL's is in fp32 only while it decodes.
+        return _repeat(encodes), _repeat(steps[-len(stepping) :]), _repeat(decodes)
+
+    def _networks(self, *names: str) -> list[Any]:
+        return [self.pipe.components[name] for name in names if name in self.pipe.components]
+
+
+def _repeat(calls: list[Work]) -> Work:
+    return torch.no_grad()(lambda: [call() for call in calls])
 
 
 def median_ms(work: Work, device: torch.device, calls: int, rounds: int) -> float:
@@ -115,12 +145,17 @@ class Entrant:
 
     current: "Entrant"
 
-    def __init__(self, name: str, source: Path | Checkpoint, device: torch.device, case: Case) -> None:
+    def __init__(
+        self, name: str, bundle: Bundle, checkpoint: Checkpoint | None, device: torch.device, case: Case
+    ) -> None:
+        """With a `checkpoint`, it is the peer of `bundle` that is called `name`."""
         start = time.perf_counter()
         self.name, self.device, self.case = name, device, case
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self.contender = Ours(source, device) if isinstance(source, Path) else Diffusers(source, device, name)
+        self.contender = (
+            Diffusers(checkpoint, bundle.manifest, device, name) if checkpoint else Ours(bundle.path, device)
+        )
         self.image = self.contender.call(case)
         self.first_call_s = time.perf_counter() - start
 

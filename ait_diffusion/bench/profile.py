@@ -1,16 +1,17 @@
-"""Where a bundle's GPU time goes, kernel by kernel, beside the least that each op could take."""
+"""Where a bundle's time goes, kernel by kernel, beside the least that each op could take."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from ait_diffusion.bench.cases import Case
 from ait_diffusion.bench.contenders import Ours, Work, median_ms
 from ait_diffusion.compile.checkpoint import Checkpoint
 from ait_diffusion.compile.components import Unet, Vae
+from ait_diffusion.compile.graph.ops import linear
 from ait_diffusion.compile.graph.sites import Site, find_sites
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle import Bundle
@@ -29,15 +30,16 @@ class Line:
 
 def measure_ceilings(device: torch.device) -> tuple[float, float]:
     """FLOP and bytes per second, from a large matrix product and a large copy."""
-    a, b = torch.randn(2, 8192, 8192, device=device, dtype=torch.bfloat16)
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     source, copy = torch.randn(2, 1 << 27, device=device)
     product_ms, copy_ms = (
-        median_ms(work, device, 5, 3) for work in (lambda: a @ b, lambda: copy.copy_(source))
+        median_ms(work, device, 5, 3) for work in (lambda: linear(a, b), lambda: copy.copy_(source))
     )
-    return 2 * 8192**3 / product_ms * 1e3, 2 * source.nbytes / copy_ms * 1e3
+    return 2 * side**3 / product_ms * 1e3, 2 * source.nbytes / copy_ms * 1e3
 
 
-def _kernel_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
+def _gpu_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
     work()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
@@ -58,9 +60,22 @@ def _kernel_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
     return launches, times
 
 
+def _cpu_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
+    """The profiler sees the libraries' operators, but not the loops that Inductor generates between them."""
+    work()
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        for _ in range(CALLS):
+            with record_function("Inductor's kernels, and the host"):
+                work()
+    operators = trace.key_averages()
+    launches = Counter({operator.key: operator.count for operator in operators})
+    return launches, {operator.key: operator.self_cpu_time_total / CALLS for operator in operators}
+
+
 def profile_bundle(bundle: Bundle, checkpoint: Checkpoint, device: torch.device) -> list[Line]:
     """A step and a decode at the native size, slowest kernel first."""
-    torch.cuda.set_device(device)
+    if on_gpu := device.type == "cuda":
+        torch.cuda.set_device(device)
     flop_rate, byte_rate = measure_ceilings(device)
     ours, manifest = Ours(bundle.path, device), bundle.manifest
     _, step, decode = ours.parts(Case(manifest.width.native, manifest.height.native))
@@ -75,7 +90,7 @@ def profile_bundle(bundle: Bundle, checkpoint: Checkpoint, device: torch.device)
         component = kind(checkpoint, Target.of(bundle, str(device)))
         program = component.programs()[kind.name]
         sites = find_sites(program, component.interface(kind.name, program), component.native_dims())
-        launches, times = _kernel_times(work)
+        launches, times = _gpu_times(work) if on_gpu else _cpu_times(work)
         for name in sorted(times, key=times.__getitem__, reverse=True):
             own = [site for site in sites if site.label == name]
             label, floor = (str(own[0]), floor_us(own)) if own else (name, None)

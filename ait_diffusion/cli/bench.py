@@ -12,7 +12,7 @@ import click
 from ait_diffusion.bench.cases import PEERS, Case
 from ait_diffusion.cli.common import device_option, json_option
 from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
+from ait_diffusion.runtime.errors import AitDiffusionError
 from ait_diffusion.runtime.paths import find_bundle
 
 HEADINGS = ("CLIP ms", "step ms", "VAE ms", "call ms", "first s", "memory GB", "difference")
@@ -83,7 +83,7 @@ def _bench_server(
 @click.option(
     "--rounds", type=click.IntRange(1, 15), default=3, show_default=True, help="Timings per median."
 )
-@click.option("--profile", is_flag=True, help="Time each GPU kernel beside its floor, instead.")
+@click.option("--profile", is_flag=True, help="Time each kernel beside its floor, instead.")
 @click.option("--server", metavar="URL", help="Load a running server's /predictions/NAME, instead.")
 @click.option(
     "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="With --server."
@@ -123,19 +123,15 @@ def command(
     for bundle in bundles:
         for case in parsed:
             bundle.check_size(case.width, case.height)
-    if profile and where.type != "cuda":
-        raise RequestError("--profile times GPU kernels, and this bundle is for the CPU")
 
     from ait_diffusion.bench.compare import compare, describe_machine
     from ait_diffusion.bench.profile import profile_bundle
-    from ait_diffusion.compile.checkpoint import resolve
+    from ait_diffusion.compile.stock import checkpoint_of
 
     peers = tuple(peer for peer in peers if peer != "none")
-    source: dict[str, Any] = {
-        "model": model or manifest.source,
-        "revision": None if model else manifest.revision,
-    }
-    checkpoint = resolve(**source, safety_checker=manifest.safety_checker) if peers or profile else None
+    checkpoint = (
+        checkpoint_of(manifest, model, safety_checker=manifest.safety_checker) if peers or profile else None
+    )
     machine = describe_machine(where)
     rows: Iterable[Any] = compare(bundles, checkpoint, peers, parsed, where, rounds)
     if profile and checkpoint:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ait_diffusion.compile.graph.program import Node, Program, leaves
+from ait_diffusion.compile.internals.aten import parameters_of
 from ait_diffusion.runtime.errors import BuildError
 from ait_diffusion.runtime.recipes import Weight
 
@@ -211,7 +212,7 @@ class Lifter:
         method: Callable[..., Any] | None = getattr(self, name, None)
         if method is None:
             raise Unsupported("")
-        rest = target._schema.arguments[len(args) :]
+        rest = parameters_of(target)[len(args) :]
         return method(*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest))
 
 
@@ -252,5 +253,5 @@ def lift(
             fix="use a checkpoint with a Stable Diffusion architecture",
         )
     views = [values[aten] for aten in output.args[0]]
-    outputs = torch.utils._pytree.tree_unflatten(views, exported.call_spec.out_spec)
+    outputs = exported.call_spec.out_spec.unflatten(views)
     return Program({name: view.channels_at(-1) for name, view in outputs.items()})

@@ -1,9 +1,15 @@
-"""Library kernels that torch names only privately."""
+"""What torch names only privately about its operators."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def parameters_of(operator: Any) -> list[Any]:
+    """Each has a `name` and a `default_value`."""
+    return list(operator._schema.arguments)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

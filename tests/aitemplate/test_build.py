@@ -51,6 +51,7 @@ def test_a_build_without_the_gpu_says_so_and_keeps_references(untuned):
         name for spec in manifest.modules.values() for case in spec.references for name in case.modules
     }
     assert checked == manifest.modules.keys() >= {"clip", "unet", "vae"}
+    assert [each.dims["images"] for each in manifest.picture_references] == [1, 2, 1] and not manifest.picture
     assert "untuned and unverified" in cli("inspect", "--bundle", untuned.path).stdout
 
 

@@ -9,7 +9,7 @@ from ait_diffusion.compile.checkpoint import resolve
 from ait_diffusion.compile.components import Vae
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.verify import make_cases, store_references
-from ait_diffusion.runtime import reference
+from ait_diffusion.runtime import first_load
 from ait_diffusion.runtime.bundle import Bundle, describe_files
 from ait_diffusion.runtime.errors import BundleError
 
@@ -34,8 +34,8 @@ def unverified(narrow_bundle, narrow_checkpoint, tmp_path, monkeypatch):
 
 
 def test_a_right_bundle_is_checked_once(unverified, monkeypatch):
-    runs, run = [], reference.run_in_order
-    monkeypatch.setattr(reference, "run_in_order", lambda *args: runs.append(1) or run(*args))
+    runs, run = [], first_load.run_in_order
+    monkeypatch.setattr(first_load, "run_in_order", lambda *args: runs.append(1) or run(*args))
     bundle = unverified(1)
     for _ in range(2):
         Pipeline(bundle).close()

@@ -4,6 +4,8 @@ import json
 import random
 import sys
 
+import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 from ait_diffusion.compile.kernels.candidates import KERNELS
@@ -38,7 +40,15 @@ def allow_loop_bounds(tensor, scope, stock=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def compare_as_booleans(builder, lhs, rhs, op, stock=interpreter.InterpreterBuilder.binary_op):
+    """The interpreter gives a comparison its operands' type, which Triton 3.9 then refuses as a mask."""
+    result = stock(builder, lhs, rhs, op)
+    is_comparison = op in (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+    return interpreter.TensorHandle(result.data.astype(bool), tl.int1) if is_comparison else result
+
+
 if __name__ == "__main__":
+    interpreter.InterpreterBuilder.binary_op = compare_as_booleans
     interpreter._patch_lang_tensor = allow_loop_bounds
     results = {name: failures(name, int(sys.argv[1])) for name in SITES}
     print(json.dumps(results | {"large mean": large_mean_failures()}))

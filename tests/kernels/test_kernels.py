@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from ait_diffusion.compile.kernels.candidates import KERNELS, candidates
 from ait_diffusion.compile.kernels.launch import record
@@ -33,7 +33,7 @@ def test_kernels_match_their_references_in_the_interpreter(configurations):
 
 
 def ptxas_report(ptx):
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "-o", os.devnull, "-"]
+    command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "-o", os.devnull, "-"]
     return subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
 
 

@@ -38,8 +38,7 @@ class Launches:
         found = []
         for kind, *words in events:
             if kind == "launch" and (name := re.match(r"aitd_[a-z]+(_[a-z]+)?", words[0])):
-                numbers, parameters = map(int, words[1:5]), map(self._decode, words[5:])
-                found.append(self._form(name[0], numbers, parameters))
+                found.append(self._form(name[0], map(int, words[1:5]), self._parameters(words[5:])))
         return found
 
     def expected(self, launch):
@@ -51,7 +50,6 @@ class Launches:
                 strides = [2 * stride for stride in tensor.stride()[:-1]]
                 box, swizzle = [*value.box[:-1], row_bytes // 2], {32: 1, 64: 2, 128: 3}[row_bytes]
                 parameters += [self._tensor_map(tensor.data_ptr(), tensor.shape, strides, box, swizzle)]
-                parameters += [*tensor.shape, *tensor.stride()]
             elif value is not None and not parameter.is_constexpr:
                 parameters.append(self._address(value.data_ptr()) if isinstance(value, Tensor) else value)
         grid = (*launch.programs, 1, 1)[:3]
@@ -59,6 +57,12 @@ class Launches:
 
     def _form(self, kernel, numbers, parameters):
         return repr((kernel, *numbers, [value for value in parameters if value not in (0, 1)]))
+
+    def _parameters(self, words):
+        """Each tensor map is followed by its shape and strides again, which our kernels never read."""
+        while words:
+            yield (value := self._decode(words[0]))
+            words = words[1 + 2 * len(value["shape"]) if isinstance(value, dict) else 1 :]
 
     def _decode(self, text):
         data = bytes.fromhex(text)

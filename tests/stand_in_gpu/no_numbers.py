@@ -8,7 +8,7 @@ import torch
 
 from ait_diffusion.compile.internals import triton_lowering
 from ait_diffusion.compile.kernels import tuning
-from ait_diffusion.runtime import picture_check, reference
+from ait_diffusion.runtime import reference
 from ait_diffusion.runtime.device import Device
 
 
@@ -19,7 +19,7 @@ def trust_results():
         return [x.fill_(True) if x.dtype == torch.bool else x for x in download(device, *tensors)]
 
     Device.download = all_finite
-    reference.relative_error = picture_check.relative_error = lambda *_: 0.0
+    reference.relative_error = lambda *_: 0.0
     diffusers.DPMSolverMultistepScheduler.index_for_timestep = lambda *_: 0  # It searches on the device.
     torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in lacks cuDNN's graph interface.
 

@@ -225,6 +225,31 @@ def the_tuner_runs_what_it_compiled(folder):
     assert checked and all(checked) and compiled and all(compiled), (checked, compiled)
 
 
+def what_was_not_tuned_is_reported_and_not_remembered(folder):
+    task, tuning.compile_all = _small_task(folder), lambda *_: None
+    sites = find_sites(task.program, task.interface, task.dims)
+    Trial.seconds = lambda trial, candidate, _: 1 if candidate.kind == "triton" else 2
+    outcomes = {
+        torch.OutOfMemoryError("CUDA out of memory"): "tuning ran out of GPU memory for 2 op(s)",
+        RuntimeError("Triton Error [CUDA]: out of memory"): "tuning ran out of GPU memory for 2 op(s)",
+        RuntimeError("PassManager::run failed"): "our kernels failed for 2 op(s), the first being conv",
+        False: "it does not match the reference",
+    }
+    for outcome, text in outcomes.items():
+
+        def matches(_, candidate, outcome=outcome):
+            if candidate.kind == "triton" and outcome:
+                raise outcome
+            return candidate.kind == "library"
+
+        Trial.matches = matches
+        result = tuning.tune(task, sites)
+        assert {choice.kind for choice in result.choices} == {"library"} and text in result.fallbacks[0]
+    Trial.matches = lambda *_: True
+    result = tuning.tune(task, sites)
+    assert {choice.kind for choice in result.choices} == {"triton"} and not result.fallbacks
+
+
 def every_library_attention_links(folder):
     task, names = _small_task(folder, attentions=3), iter(["efficient", "flash", "cudnn"])
     tuning.compile_all = lambda *_: None

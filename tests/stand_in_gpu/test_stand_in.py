@@ -80,6 +80,13 @@ def test_the_runtime(built, scenario, name):
     scenario(name, 90, built("demo", 90).path)
 
 
-@pytest.mark.parametrize("name", ["the_tuner_runs_what_it_compiled", "every_library_attention_links"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "the_tuner_runs_what_it_compiled",
+        "what_was_not_tuned_is_reported_and_not_remembered",
+        "every_library_attention_links",
+    ],
+)
 def test_the_candidates(scenario, name, tmp_path):
     scenario(name, 90, tmp_path)

@@ -89,7 +89,13 @@ def test_pickled_files_with_a_vae_controlnet_lora_and_inversion_build_and_verify
     with pytest.raises(ValueError, match="--no-vae-encoder"):
         pipe("a cat", image=photo())
     use_eager(monkeypatch)
-    assert verify_bundle(Bundle.open(bundle), None, None).keys() == {"unet", "vae", "clip", "control"}
+    assert verify_bundle(Bundle.open(bundle), None, None).keys() == {
+        "unet",
+        "vae",
+        "clip",
+        "control",
+        "picture",
+    }
 
 
 def test_what_a_file_says_it_predicts_is_used(sd15, sd21, offline, tmp_path):
