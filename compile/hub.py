@@ -11,7 +11,9 @@ from ait_diffusion.runtime.errors import CheckpointError
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 # huggingface_hub 1 uses httpx and version 2 uses httpx2. Its own HTTP errors extend its client's.
-_HTTP_ERROR = next(kind for kind in errors.HfHubHTTPError.__mro__ if kind.__name__ == "HTTPError")
+_HTTP_ERROR: type[Exception] = next(
+    kind for kind in errors.HfHubHTTPError.__mro__ if kind.__name__ == "HTTPError"
+)
 _FAILURES = (_HTTP_ERROR, OSError, errors.XetDownloadError)
 
 

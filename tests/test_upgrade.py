@@ -25,8 +25,8 @@ def test_a_bundle_of_format_1_draws_the_same_picture_and_verifies(tmp_path):
         from ait_diffusion import run_pipeline
         from ait_diffusion.cli import main
 
-        options = "--model demo --out bundle --device cpu --width 64 --height 64 --batch-size 1 --no-vae-encoder"
-        main(["compile", *options.split()], standalone_mode=False)
+        small = "--width 64 --height 64 --batch-size 1 --no-vae-encoder"
+        main(f"compile --model demo --out bundle --device cpu {small}".split(), standalone_mode=False)
         numpy.save("drawn.npy", run_pipeline("a red circle on blue", bundle="bundle", seed=1))
     """
     python(code, tmp_path, env={"PYTHONPATH": str(tmp_path)})

@@ -23,7 +23,8 @@ def built(stand_in, tmp_path_factory):
         if model == "demo":
             return ["--model", "demo"]
         controlnet = write_seeded_controlnet(model, folder / "controlnet", narrow=True)
-        return ["--model", write_seeded(model, folder / model, narrow=True), "--controlnet", controlnet]
+        checkpoint = write_seeded(model, folder / model, narrow=True)
+        return ["--model", checkpoint, "--controlnet", controlnet, "--no-vae-encoder"]  # `demo` has one.
 
     @cache
     def build(model, capability):
