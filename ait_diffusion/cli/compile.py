@@ -71,7 +71,7 @@ def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
     type=click.IntRange(min=1),
     default=10800,
     show_default=True,
-    help="Seconds that each of CLIP, UNet and VAE may take.",
+    help="Seconds that each network, and the picture check, may take.",
 )
 def command(**options: Any) -> None:
     """Build a bundle of CLIP, UNet and VAE modules from a checkpoint."""
