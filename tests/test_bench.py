@@ -34,7 +34,7 @@ def test_a_size_out_of_range_is_refused(demo_bundle):
 
 
 def test_a_peer_gets_the_changes_that_the_build_made(demo_bundle, tmp_path):
-    bundle = build("demo", tmp_path / "bundle", "--prediction-type", "sample")
+    bundle = build("demo", tmp_path / "bundle", "--prediction-type", "v_prediction")
     done = cli(
         "bench", "--bundle", bundle, "--peer", "eager", "--case", "64x64,steps=2", "--rounds", 1, "--json"
     )
