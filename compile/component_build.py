@@ -34,7 +34,7 @@ def _compile(
         str(program),
         interface,
         dims,
-        (target.backend, target.architecture, target.library_kernels),
+        (target.backend, target.architecture, target.uses_triton),
         torch.cuda.get_device_name(target.device) if target.build_device.type == "cuda" else None,
         backend.cpu_features(target),
         backend.versions(target),

@@ -5,10 +5,13 @@ import re
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import count
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
+from ait_diffusion.compile.internals.inductor import declaring_every_array
 from tests.conftest import ROOT, python
 
 FOLDERS = ("compile", "runtime", "handlers", "ait_diffusion/bench", "ait_diffusion/cli")
@@ -83,3 +86,15 @@ def test_patches_last_only_while_our_kernels_are_being_built():
         assert state() == before
     """
     python(code)
+
+
+def test_an_array_of_sizes_is_declared_in_every_scope_that_uses_it():
+    wrapper = object.__new__(CppWrapperCpu)
+    vars(wrapper).update(codegen_int_array_var_cache={}, declared_int_array_vars=set(), int_array_id=count())
+    wrapper._int_array_writeline_targets = []
+    with declaring_every_array():
+        for _ in range(20):
+            scope = []
+            name = wrapper.codegen_int_array_var("{2, 3}", scope.append)
+            assert wrapper.codegen_int_array_var("{2, 3}", scope.append) == name
+            assert len(scope) == 1 and name in scope[0]

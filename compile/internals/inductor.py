@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import cpp_builder, ir, lowering, mkldnn_ir
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from ait_diffusion.runtime.patching import patched
 
@@ -14,10 +15,25 @@ def aot_compile(
     exported: torch.export.ExportedProgram, args: tuple[Any, ...], options: dict[str, Any]
 ) -> str:
     """The path of the `.so`. The public entry point writes an archive around it instead."""
-    with ExitStack() as stack:
+    with declaring_every_array(), ExitStack() as stack:
         if torch.backends.mkldnn.is_available():
             stack.enter_context(lowered_by(torch.ops.mkldnn._linear_pointwise.default, _lower_onednn_linear))
         return str(torch._inductor.aot_compile(exported.module(check_guards=False), args, options=options))
+
+
+@contextmanager
+def declaring_every_array() -> Iterator[None]:
+    """Up to torch 2.14, Inductor remembers where it declared an array of sizes by the `id` of a short-lived
+    object. Python reuses such ids, so now and then the C++ names an array that is not in scope.
+    """
+    stock = CppWrapperCpu.codegen_int_array_var
+    alive: dict[Any, Any] = {}
+
+    def declare(wrapper: Any, array: str, writeline: Any, *args: Any, **named: Any) -> str:
+        return stock(wrapper, array, alive.setdefault(writeline, writeline), *args, **named)
+
+    with patched(CppWrapperCpu, "codegen_int_array_var", declare):
+        yield
 
 
 def _lower_onednn_linear(*args: Any) -> Any:
