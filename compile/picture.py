@@ -137,10 +137,8 @@ class _Stock:
         self._pipe.scheduler = make_scheduler(checkpoint.scheduler_config(), SCHEDULER)
         self._networks = [part for part in self._pipe.components.values() if isinstance(part, nn.Module)]
         weight_bytes = sum(weight.nbytes for network in self._networks for weight in network.parameters())
-        if (
-            device.type == "cuda"
-            and torch.cuda.mem_get_info(device)[0] < weight_bytes + DECODE_BYTES * pixels
-        ):
+        needed = weight_bytes + DECODE_BYTES * pixels
+        if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < needed:
             self._pipe.enable_model_cpu_offload(device=device)
         else:
             self._pipe.to(device)

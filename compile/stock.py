@@ -48,9 +48,11 @@ def stock_pipeline(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
     For LCM that is Stable Diffusion's, which embeds the guidance scale too, and takes any scheduler.
     """
-    name, parts = "StableDiffusionXL" if checkpoint.family == "sdxl" else "StableDiffusion", {}
+    name = "StableDiffusionXL" if checkpoint.family == "sdxl" else "StableDiffusion"
+    parts: dict[str, Any] = {"image_encoder": None}  # A model may list one, whose weights no build fetches.
     if checkpoint.has("controlnet"):
-        name, parts = f"{name}ControlNet", {"controlnet": checkpoint.load("controlnet", dtype)}
+        name += "ControlNet"
+        parts["controlnet"] = checkpoint.load("controlnet", dtype)
     name += "InpaintPipeline" if checkpoint.is_inpainting else "Pipeline"
     pipe = replace(checkpoint, pipeline_class=name).pipeline(dtype, **parts)
     pipe.watermark = None  # SDXL's adds one wherever the invisible-watermark package is installed.

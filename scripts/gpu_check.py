@@ -72,8 +72,11 @@ class Check:
     def cli(self, name: str, *args: object) -> Any:
         return json.loads(self.python(name, "-m", "ait_diffusion", *args, "--json"))
 
-    def pytest(self, name: str, *args: object) -> str:
-        return self.python(name, "-m", "pytest", "-v", "-m", "gpu", *args).splitlines()[-1].strip("= ")
+    def pytest(self, name: str, *, aitemplate: bool) -> str:
+        """Only files with GPU tests are named: the others import packages that a GPU's host may lack."""
+        files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
+        files = [path for path in files if (path.parent.name == "aitemplate") == aitemplate]
+        return self.python(name, "-m", "pytest", "-v", "-m", "gpu", *files).splitlines()[-1].strip("= ")
 
     def checkpoint(self) -> Path | str:
         if self.rehearse:
@@ -147,7 +150,7 @@ def _aitemplate_bench(check: Check) -> Any:
 
 def _aitemplate_tests(check: Check) -> Any:
     check.require("aitemplate")
-    return check.pytest("aitemplate-tests", "tests/aitemplate")
+    return check.pytest("aitemplate-tests", aitemplate=True)
 
 
 def _serve(check: Check) -> Any:
@@ -167,7 +170,7 @@ STAGES: dict[str, Callable[[Check], Any]] = {
     "eager": lambda check: check.bench("eager", "eager"),
     "compile": lambda check: check.bench("compile", "compile"),
     # What else has never run on a GPU.
-    "tests": lambda check: check.pytest("tests", "--ignore", "tests/aitemplate"),
+    "tests": lambda check: check.pytest("tests", aitemplate=False),
     "aitemplate": _aitemplate,
     "aitemplate-bench": _aitemplate_bench,
     "serve": _serve,

@@ -1,6 +1,7 @@
 """The picture that ends a build, and the ways on when our kernels fail. Modules run eagerly here."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from ait_diffusion import Pipeline
 from ait_diffusion.compile import build, cache
 from ait_diffusion.compile.backends import Compiled
+from ait_diffusion.compile.checkpoint import DEMO
 from ait_diffusion.compile.diagnostics import explain
 from ait_diffusion.compile.layouts import LAYOUTS, write_seeded, write_seeded_controlnet
 from ait_diffusion.compile.target import Target
@@ -204,6 +206,15 @@ def test_right_modules_in_half_precision_pass_with_room_to_spare(
     )
     results = json.loads((bundle / "manifest.json").read_text())["picture"]
     assert all(result["error"] < 0.5 * result["bound"] for result in results), results
+
+
+def test_a_part_that_no_picture_needs_is_not_loaded(tmp_path):
+    model = shutil.copytree(DEMO, tmp_path / "model")
+    (model / "image_encoder").mkdir()
+    (model / "image_encoder/config.json").write_text("{}")
+    encoder = ["transformers", "CLIPVisionModelWithProjection"]
+    edit_json(model / "model_index.json", lambda fields: fields.update(image_encoder=encoder))
+    assert Bundle.open(eager.build_eager(model, tmp_path / "bundle", **SMALL)).manifest.picture
 
 
 def test_an_inpainting_model_needs_its_encoder(tmp_path):
