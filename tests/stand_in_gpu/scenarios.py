@@ -48,7 +48,8 @@ def modules_launch_as_python_does(path):
     """Grids, sizes, strides, weights and TMA descriptors, at odd sizes that the build did not tune for."""
     bundle = Bundle.open(path)
     target = Target.of(bundle)
-    odd = {"texts": 2, "images": 3, "rows": 5, "steps": 7, "tokens": 154, "height": 11, "width": 21}
+    odd = {"texts": 2, "images": 3, "rows": 5, "steps": 7, "tokens": 154}
+    odd |= {"height": target.height.min // target.pixels + 3, "width": target.width.min // target.pixels + 13}
     for component in components_of(checkpoint_of(bundle.manifest), target):
         for name, program in component.programs().items():
             spec = bundle.manifest.modules[name]
