@@ -34,7 +34,7 @@ from ait_diffusion.compile.build import build
 from ait_diffusion.compile.layouts import write_seeded, write_seeded_controlnet
 from ait_diffusion.compile.progress import Progress
 from ait_diffusion.compile.settings import Settings
-from ait_diffusion.compile.stock import checkpoint_of
+from ait_diffusion.compile.stock import checkpoint_of, seeded_photo
 from ait_diffusion.runtime.bundle import Bundle
 from ait_diffusion.runtime.paths import find_bundle
 
@@ -100,8 +100,7 @@ class Pair:
         }
 
     def picture(self) -> Image.Image:
-        values = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
-        return Image.fromarray(values).resize((self.case.width, self.case.height), Image.Resampling.BICUBIC)
+        return seeded_photo(self.case.width, self.case.height)
 
 
 @dataclass
