@@ -1,6 +1,10 @@
 # Every target does its own set-up: all but test-torch in .venv, with the versions in constraints.txt.
 PYTHON = python3
 MODEL = demo
+ifeq ($(origin MODEL),file)
+NOTE = @echo 'note: that is from demo, a toy that draws only shapes such as "a red circle on blue".' \
+	'For real pictures: make run MODEL=sd-v1-5' >&2
+endif
 PROMPT = a red circle on blue
 
 # These reach the commands through the environment, so that neither make nor the shell reads them as code.
@@ -15,7 +19,8 @@ TRITON = triton==3.7.1
 # For test-torch: the release, and the tests that depend most on the versions of the libraries.
 TORCH := $(shell sed -n 's/^torch==//p' $(dir $(MAKEFILE_LIST))requirements-newest.txt)
 TORCH_ENV = build/torch-$(TORCH)
-TORCH_TESTS = tests/stand_in_gpu tests/kernels tests/test_hub.py tests/test_pipeline.py tests/test_rewrites.py
+TORCH_TESTS = tests/compile/backends/inductor tests/compile/kernels tests/compile/autotune \
+	tests/compile/checkpoint/test_hub.py tests/compile/graph/test_rewrites.py tests/runtime/test_pipeline.py
 
 .PHONY: run test test-slow test-all test-torch lint
 .NOTPARALLEL:
@@ -23,6 +28,7 @@ TORCH_TESTS = tests/stand_in_gpu tests/kernels tests/test_hub.py tests/test_pipe
 run: .venv/.run
 	@bundle=$$($(BIN)/ait-diffusion compile --model="$$MODEL") && \
 	$(BIN)/ait-diffusion generate --bundle="$$bundle" -- "$$PROMPT"
+	$(NOTE)
 
 test: .venv/.test
 	$(BIN)/python -m pytest

@@ -9,10 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ait_diffusion.runtime import paths
-from ait_diffusion.runtime.bundle import describe_file
+from ait_diffusion.runtime.bundle.bundle import describe_file
 
 
-class Entry(BaseModel):
+class CacheEntry(BaseModel):
     sha256: str
     kernels: dict[str, int]
 
@@ -43,18 +43,18 @@ def is_empty() -> bool:
     return not any((paths.cache() / "modules").glob("*.so"))
 
 
-def fetch(key: str, library: Path) -> Entry | None:
+def fetch(key: str, library: Path) -> CacheEntry | None:
     """Copy the cached module to `library`. A damaged entry counts as none."""
     stem = paths.cache() / "modules" / key
     try:
-        entry = Entry.model_validate_json(stem.with_suffix(".json").read_bytes())
+        entry = CacheEntry.model_validate_json(stem.with_suffix(".json").read_bytes())
         shutil.copyfile(stem.with_suffix(".so"), library)
     except (FileNotFoundError, ValueError):
         return None
     return entry if describe_file(library).sha256 == entry.sha256 else None
 
 
-def store(key: str, library: Path, entry: Entry) -> None:
+def store(key: str, library: Path, entry: CacheEntry) -> None:
     stem = paths.cache() / "modules" / key
     write_atomically(stem.with_suffix(".so"), library.read_bytes())
     write_atomically(stem.with_suffix(".json"), entry.model_dump_json().encode())

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from ait_diffusion.compile import aitemplate_install as install
-from ait_diffusion.compile.checkpoint import Checkpoint
-from ait_diffusion.compile.family import check_family
+from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
+from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.target import Target
-from ait_diffusion.runtime import host
+from ait_diffusion.runtime.bundle.manifest import Extent
+from ait_diffusion.runtime.device import host
 from ait_diffusion.runtime.errors import BuildError
-from ait_diffusion.runtime.manifest import Extent
 
 Span = tuple[int, int]
 
@@ -74,10 +74,11 @@ def _extent(name: str, span: Span | None, native: int, multiple: int) -> Extent:
 
 
 def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "inductor") -> Target:
-    check_family(checkpoint)
+    family = family_of(checkpoint)
+    family.check()
     device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)
     architecture = settings.arch or host.architecture(device)
-    if device.type == "cuda" and int(architecture[3:]) < 80 and checkpoint.vae_overflows_fp16:
+    if device.type == "cuda" and int(architecture[3:]) < 80 and family.vae_overflows_fp16:
         raise BuildError(
             f"SDXL's VAE cannot be built for {architecture}",
             cause="it overflows fp16, and GPUs before sm_80 have no bf16",
@@ -89,19 +90,19 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
             cause="it is an inpainting model, which encodes a masked picture for every image",
             fix="leave that option out",
         )
-    pixels = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
+    vae_scale_factor = 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
     size = checkpoint.config("unet")["sample_size"]
-    height, width = (side * pixels for side in ([size, size] if isinstance(size, int) else size))
+    height, width = (side * vae_scale_factor for side in ([size, size] if isinstance(size, int) else size))
     return Target(
         backend=backend,
         device=device,
         architecture=architecture,
-        width=_extent("width", settings.width, width, max(8, pixels)),
-        height=_extent("height", settings.height, height, max(8, pixels)),
+        width=_extent("width", settings.width, width, max(8, vae_scale_factor)),
+        height=_extent("height", settings.height, height, max(8, vae_scale_factor)),
         max_batch=settings.batch_size,
-        pixels=pixels,
+        vae_scale_factor=vae_scale_factor,
         library_kernels=settings.library_kernels,
         jobs=settings.jobs or len(os.sched_getaffinity(0)),
-        has_device=not settings.arch,
+        device_present=not settings.arch,
         vae_encoder=settings.vae_encoder,
     )

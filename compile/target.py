@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.manifest import Extent
+from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.bundle.manifest import Extent
 
 
 @dataclass(frozen=True)
@@ -16,32 +16,32 @@ class Target:
     width: Extent
     height: Extent
     max_batch: int
-    pixels: int  # Of the image, per latent, along each side.
+    vae_scale_factor: int
     library_kernels: bool = False  # Leave our Triton kernels out.
     jobs: int = 1
-    has_device: bool = True  # False for a build from `--arch`, which can neither tune nor verify.
+    device_present: bool = True  # False for a build from `--arch`, which can neither tune nor verify.
     vae_encoder: bool = True
-    wide_range: bool = False  # For a network whose activations overflow fp16.
+    use_bf16: bool = False  # For a network whose activations overflow fp16.
 
     @classmethod
     def of(cls, bundle: Bundle, device: str | None = None) -> "Target":
         """What `bundle` was built for, on this host."""
-        m = bundle.manifest
+        manifest = bundle.manifest
         return cls(
-            m.backend,
+            manifest.backend,
             bundle.check_host(device),
-            m.architecture,
-            m.width,
-            m.height,
-            m.max_batch,
-            m.latents.pixels,
-            vae_encoder="vae_encoder" in m.modules,
+            manifest.architecture,
+            manifest.width,
+            manifest.height,
+            manifest.max_batch,
+            manifest.latents.vae_scale_factor,
+            vae_encoder="vae_encoder" in manifest.modules,
         )
 
     @property
     def build_device(self) -> torch.device:
-        """Where weights are folded and the stock modules run."""
-        return self.device if self.has_device else torch.device("cpu")
+        """Where weights are folded and the reference modules run."""
+        return self.device if self.device_present else torch.device("cpu")
 
     @property
     def capability(self) -> int:
@@ -57,7 +57,7 @@ class Target:
     def dtype(self) -> torch.dtype:
         if self.device.type != "cuda":
             return torch.float32
-        return torch.bfloat16 if self.wide_range else torch.float16
+        return torch.bfloat16 if self.use_bf16 else torch.float16
 
     @property
     def dtype_name(self) -> str:

@@ -139,7 +139,7 @@ def read_body(body: bytes, content_type: str) -> dict[str, Any]:
         raise RequestError(f"the body is not UTF-8 text (byte {error.start})", fix=HOW_TO_SEND) from None
     if not text:
         raise RequestError("the body is empty", fix=HOW_TO_SEND)
-    # Browsers label a JSON string text/plain, and nobody wants a picture of it.
+    # Browsers label a JSON string text/plain, and nobody wants an image of it.
     if media_type != JSON and not re.match(r'\{\s*"', text):
         return {"prompt": text}
     try:

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import EMBEDS, PICTURES
+from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, IMAGE_OPTIONS
 
 
 def split_call(prompt: Any, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Prompts, pictures and embeddings can each be one for all, or one for each prompt."""
+    """Prompts, images and embeddings can each be one for all, or one for each prompt."""
     values = {name: x.item() if isinstance(x, np.generic) else x for name, x in options.items()}
-    values |= {} if prompt is None else {"prompt": prompt}
+    if prompt is not None:
+        values["prompt"] = prompt
     lists = {}
-    for name in ("prompt", *EMBEDS, "negative_prompt", *PICTURES):
+    for name in ("prompt", *EMBEDDING_OPTIONS, "negative_prompt", *IMAGE_OPTIONS):
         value, batched_rank = values.get(name), 2 if "pooled" in name else 3
-        is_batch = name in EMBEDS and getattr(value, "ndim", 0) == batched_rank and len(value) > 1  # type: ignore[arg-type]
+        is_batch = name in EMBEDDING_OPTIONS and getattr(value, "ndim", 0) == batched_rank and len(value) > 1  # type: ignore[arg-type]
         if isinstance(value, list | tuple) or is_batch:
             lists[name] = [_read(name, item) for item in values[name]]
         elif name in values:
@@ -34,7 +35,7 @@ def split_call(prompt: Any, options: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _read(name: str, value: Any) -> Any:
     """Only here, for the caller's own program, is text the name of a file."""
-    if name not in PICTURES + EMBEDS or not isinstance(value, str | os.PathLike):
+    if name not in IMAGE_OPTIONS + EMBEDDING_OPTIONS or not isinstance(value, str | os.PathLike):
         return value
     try:
         return Path(value).expanduser().read_bytes()

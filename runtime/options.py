@@ -16,11 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from ait_diffusion.runtime.bundle.limits import MAX_CLIP_SKIP
 from ait_diffusion.runtime.errors import RequestError
 
 MAX_PROMPT_CHARACTERS = 4000
-MAX_PROMPT_CHUNKS = 6  # CLIP reads a prompt in chunks of 75 tokens.
-MAX_CLIP_SKIP = 4
 MAX_STEPS = 500
 MAX_IMAGES = 64
 MAX_SEED = 2**63 - 1 - MAX_IMAGES
@@ -28,8 +27,14 @@ MAX_LORAS = 16
 MAX_LORA_SCALE = 100
 LORA_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 
-PICTURES = ("image", "mask_image", "control_image")
-EMBEDS = ("prompt_embeds", "negative_prompt_embeds", "pooled_prompt_embeds", "negative_pooled_prompt_embeds")
+IMAGE_OPTIONS = ("image", "mask_image", "control_image")
+EMBEDDING_OPTIONS = (
+    "prompt_embeds",
+    "negative_prompt_embeds",
+    "pooled_prompt_embeds",
+    "negative_pooled_prompt_embeds",
+)
+SIZE_CONDITIONING_OPTIONS = ("original_size", "crops_coords_top_left", "target_size")
 
 
 def _attachment(value: Any) -> Any:
@@ -42,6 +47,7 @@ def _attachment(value: Any) -> Any:
         raise ValueError("give one file's content in base64, not its name or URL") from None
 
 
+Task = Literal["txt2img", "img2img", "inpaint"]
 SchedulerName = Literal["pndm", "ddim", "euler", "euler-a", "dpm++2m", "dpm++2m-karras", "unipc", "lcm"]
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
 Pixels = Annotated[int, Field(gt=0, multiple_of=8)]
@@ -67,7 +73,7 @@ _NEEDS = {
 
 
 class Options(BaseModel):
-    """What to draw for one prompt. Names are diffusers', and so are defaults, for the model and the task."""
+    """The options for one prompt. Names are diffusers', and so are defaults, for the model and the task."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -107,6 +113,12 @@ class Options(BaseModel):
     pooled_prompt_embeds: Attachment | None = Field(None, description="With prompt_embeds, for SDXL.")
     negative_pooled_prompt_embeds: Attachment | None = Field(None, description="Likewise, for the negative.")
 
+    @property
+    def task(self) -> Task:
+        if self.image is None:
+            return "txt2img"
+        return "img2img" if self.mask_image is None else "inpaint"
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         for name, needed in _NEEDS.items():
@@ -120,9 +132,9 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, or raise a RequestError that names each bad field but quotes no prompt."""
-        stand_in = {} if values.get("prompt_embeds") is None else {"prompt": ""}
+        placeholder = {} if values.get("prompt_embeds") is None else {"prompt": ""}
         try:
-            return cls.model_validate(stand_in | dict(values))
+            return cls.model_validate(placeholder | dict(values))
         except ValidationError as error:
             problems = [
                 (f"{'.'.join(map(str, problem['loc']))}: " if problem["loc"] else "")

@@ -1,4 +1,4 @@
-"""The parameters that reproduce a picture, as its PNG stores them."""
+"""The parameters that reproduce an image, as its PNG stores them."""
 
 import json
 from pathlib import PurePath
@@ -8,11 +8,11 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from pydantic import BaseModel
 
-from ait_diffusion.runtime.manifest import Manifest
-from ait_diffusion.runtime.options import EMBEDS, PICTURES, Options
+from ait_diffusion.runtime.bundle.manifest import Manifest
+from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, IMAGE_OPTIONS, Options
 
 if TYPE_CHECKING:
-    from ait_diffusion.runtime.request import Job
+    from ait_diffusion.runtime.sampling.request import Job
 
 KEY = "ait-diffusion"
 
@@ -25,7 +25,7 @@ class Parameters(BaseModel):
 
 
 def model_names(manifest: Manifest) -> dict[str, str]:
-    """Pictures get shared, so these leave out the folders of the build machine."""
+    """Images get shared, so these leave out the folders of the build machine."""
     sources = {"source": manifest.source, **manifest.changes}
     names = {
         key: PurePath(text).name if PurePath(text).is_absolute() else text for key, text in sources.items()
@@ -36,8 +36,8 @@ def model_names(manifest: Manifest) -> dict[str, str]:
 def describe(job: "Job", manifest: Manifest) -> str:
     request = job.request
     options = {name: getattr(request.options, name) for name in Options.model_fields}
-    needs = [name for name in PICTURES + EMBEDS if options.pop(name) is not None]
-    options |= vars(request.amounts) | dict(zip(("width", "height"), request.size, strict=True))
+    needs = [name for name in IMAGE_OPTIONS + EMBEDDING_OPTIONS if options.pop(name) is not None]
+    options |= vars(request.params) | dict(zip(("width", "height"), request.size, strict=True))
     options |= {"seed": job.seed, "num_images_per_prompt": None}
     options["loras"] = {adapter.name: scale for adapter, scale in request.loras} or None
     if "control_image" not in needs:
@@ -51,7 +51,7 @@ def describe(job: "Job", manifest: Manifest) -> str:
 
 
 def save_png(image: Image.Image, file: IO[bytes], **settings: Any) -> None:
-    """Write a picture that the pipeline drew, with its parameters."""
+    """Write a generated image, with its parameters."""
     text = PngInfo()
     if KEY in image.info:
         text.add_text(KEY, image.info[KEY])

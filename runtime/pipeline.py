@@ -1,4 +1,4 @@
-"""Prompts to pictures: the public API, and the step-by-step one that servers use."""
+"""Prompts to images: the public API, and the step-by-step one that servers use."""
 
 import os
 import secrets
@@ -16,32 +16,33 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ait_diffusion.runtime.adapters.lora import LoraMerger, LoraRegistry, LoraSet
+from ait_diffusion.runtime.adapters.textual_inversion import Inversion, read_inversion, write_vectors
 from ait_diffusion.runtime.arguments import split_call
-from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.denoise import Denoiser
-from ait_diffusion.runtime.device import Device
+from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.device.device import Device
+from ait_diffusion.runtime.device.host import claim
 from ait_diffusion.runtime.errors import ModuleError, RequestError
-from ait_diffusion.runtime.first_load import check_references
-from ait_diffusion.runtime.host import claim
-from ait_diffusion.runtime.inversion import Inversion, place, read_inversion
-from ait_diffusion.runtime.lora import Choice, Library, Merger
+from ait_diffusion.runtime.families import family_of
 from ait_diffusion.runtime.modules import load_module
 from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.parameters import KEY, describe
 from ait_diffusion.runtime.paths import MANIFEST, find_bundle
-from ait_diffusion.runtime.pictures import read_pictures
-from ait_diffusion.runtime.prompts import ENCODERS, Tokenizer
-from ait_diffusion.runtime.request import Job, Request, amounts, check_supported
-from ait_diffusion.runtime.safety import SafetyChecker
-from ait_diffusion.runtime.schedule import plan
+from ait_diffusion.runtime.sampling.denoise import Denoiser
+from ait_diffusion.runtime.sampling.images import read_images
+from ait_diffusion.runtime.sampling.prompts import PromptEncoder
+from ait_diffusion.runtime.sampling.request import Job, Request
+from ait_diffusion.runtime.sampling.safety import SafetyChecker
+from ait_diffusion.runtime.sampling.schedule import plan
+from ait_diffusion.runtime.verify.first_load import check_references
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 STEPS_AHEAD = 4  # How far the host may lead the device, so that progress and Ctrl-C are prompt.
 
 
 @dataclass(frozen=True)
-class Picture:
+class GeneratedImage:
     image: Image.Image  # Black if flagged.
     seed: int
     flagged: bool
@@ -49,7 +50,9 @@ class Picture:
 
     @property
     def warning(self) -> str:
-        return f"the safety checker flagged the image of seed {self.seed}, so it is black" * self.flagged
+        if not self.flagged:
+            return ""
+        return f"the safety checker flagged the image of seed {self.seed}, so it is black"
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,8 @@ class _Modules(dict[str, Module]):
 
     def __missing__(self, name: str) -> Module:
         spec = self._bundle.manifest.modules[name]
-        self._bundle.check_hashes(
-            [spec.library, spec.weights_file]
-        )  # A rebuild may have replaced the folder.
+        # A rebuild may have replaced the folder.
+        self._bundle.check_hashes([spec.library, spec.weights_file])
         return self.load(name)
 
 
@@ -100,14 +102,15 @@ class Pipeline:
             for name in manifest.modules:
                 if name != "vae_encoder":  # Text to image pays nothing for it.
                     self.modules.load(name)
-        self._tokenizer = Tokenizer(bundle.path, manifest)
+        self.family = family_of(manifest)
+        self._prompt_encoder = PromptEncoder(bundle.path, manifest, self.family.text_encoders)
         self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
-        self._denoiser = Denoiser(manifest, self.modules, self.device)
-        self._library = Library(bundle)
-        self._merger = Merger(bundle, self._library, self.modules, self.device)
-        self._loras: Choice = ()
+        self._denoiser = Denoiser(self.family, self.modules, self.device)
+        self._registry = LoraRegistry(bundle)
+        self._merger = LoraMerger(bundle, self._registry, self.modules, self.device)
+        self._loras: LoraSet = ()
         self._inversions: list[Inversion] = []
-        check_references(self)  # It draws pictures, which what follows would change.
+        check_references(self)  # It generates images, which what follows would change.
         self._progress_bar = {"disable": None}
         if manifest.safety_checker:
             with self.device.use():
@@ -120,34 +123,34 @@ class Pipeline:
         cls, path: str | os.PathLike[str] | None = None, device: str | torch.device | None = None
     ) -> Self:
         """Load a bundle. It holds native code, so load only bundles that you trust."""
-        return cls(Bundle.open(find_bundle(path)), device)
+        return cls(Bundle.find(path), device)
 
     def __call__(
         self, prompt: str | Sequence[str] | None = None, *, output_type: str = "pil", **options: Any
     ) -> Output:
-        """Draw each prompt. Image i of the call uses `seed + i`. See `Options` for the options."""
+        """Generate each prompt's images. Image i of the call uses `seed + i`. See `Options`."""
         if output_type not in OUTPUT_TYPES:
             raise RequestError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}")
         jobs = self._start_all(prompt, options)
         notes = list(dict.fromkeys(note for job in jobs for note in job.warnings))
         total = sum(job.steps for job in jobs)
         # Taken off the list, so that a finished batch gives its memory back.
-        pictures = list(self.draw((jobs.pop(0) for _ in range(len(jobs))), total, output_type))
-        notes += [picture.warning for picture in pictures if picture.warning]
+        results = list(self.generate((jobs.pop(0) for _ in range(len(jobs))), total, output_type))
+        notes += [result.warning for result in results if result.warning]
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        images: Any = [picture.image for picture in pictures]
+        images: Any = [result.image for result in results]
         if output_type != "pil":
-            images = torch.stack([picture.tensor for picture in pictures if picture.tensor is not None])
+            images = torch.stack([result.tensor for result in results if result.tensor is not None])
             images = images.float().numpy() if output_type == "np" else images.movedim(-1, 1)
         is_checked = self.bundle.manifest.safety_checker and output_type != "latent"
-        flags = [picture.flagged for picture in pictures] if is_checked else None
-        return Output(images, [picture.seed for picture in pictures], flags, notes)
+        flags = [result.flagged for result in results] if is_checked else None
+        return Output(images, [result.seed for result in results], flags, notes)
 
-    def draw(
+    def generate(
         self, jobs: Iterable[Job], total_steps: int | None = None, output_type: str = "pil"
-    ) -> Iterator[Picture]:
-        """Each job's picture, in order and as soon as it is done. Neighbours share a batch where they can."""
+    ) -> Iterator[GeneratedImage]:
+        """Each job's image, in order and as soon as it is done. Neighbours share a batch where they can."""
         with tqdm(total=total_steps, unit="step", **self._progress_bar) as bar:
             for _, alike in groupby(jobs, lambda job: job.batch_key):
                 while batch := list(islice(alike, self.bundle.manifest.max_batch)):
@@ -156,22 +159,20 @@ class Pipeline:
 
     def start(self, options: Options) -> list[Job]:
         """Check a request and return one job per image. No device work happens before the first step."""
-        manifest = self.bundle.manifest
-        check_supported(options, manifest)
-        loras = self._loras if options.loras is None else self._library.choose(options.loras)
-        chosen = amounts(options, manifest)
-        # A model that takes the guidance scale as an input has learned to guide itself.
-        is_guided = chosen.guidance_scale > 1 and "guidance" not in manifest.modules["conditioning"].inputs
-        prompts = self._tokenizer.encode(options, is_guided)
+        family = self.family
+        family.check_supported(options)
+        loras = self._loras if options.loras is None else self._registry.choose(options.loras)
+        params = family.resolve_defaults(options)
+        prompts = self._prompt_encoder.encode(options, family.uses_cfg(params))
         schedule = plan(
             self._scheduler_config,
             options.scheduler,
-            chosen.num_inference_steps,
-            chosen.strength,
-            squeeze=manifest.family == "lcm",
+            params.num_inference_steps,
+            params.strength,
+            keep_all_steps=family.strength_keeps_all_steps,
         )
-        pictures = read_pictures(options, self.bundle)
-        request = Request(options, chosen, pictures, prompts, schedule, loras, pictures.warnings)
+        images = read_images(options, self.bundle)
+        request = Request(options, params, images, prompts, schedule, loras, images.warnings)
         seed = secrets.randbits(31) if options.seed is None else options.seed
         return [Job(request, seed + number) for number in range(options.num_images_per_prompt)]
 
@@ -183,61 +184,42 @@ class Pipeline:
             self._merger.use(jobs[0].request.loras)
             self._denoiser.step(jobs)
 
-    def finish(self, job: Job, output_type: str = "pil") -> Picture:
-        """Decode a job that is done, and wait for its picture."""
+    def finish(self, job: Job, output_type: str = "pil") -> GeneratedImage:
+        """Decode a job that is done, and wait for its image."""
         if not job.done:
             raise ValueError(f"the job is at step {job.step} of {job.steps}")
-        with self.device.use():
-            values = job.latents
-            if output_type != "latent":
-                vae, factor = self.modules["vae"], self.bundle.manifest.latents.scaling_factor
-                latents = (values / factor).to(getattr(torch, vae.spec.inputs["latents"].dtype))
-                values = self.device.run(vae, latents=latents[None])["image"][0]
-            finite = torch.stack([job.latents.isfinite().all(), values.isfinite().all()])
-            if output_type != "latent":
-                values = (values.float() * 0.5 + 0.5).clamp(0, 1)
-            wanted = [finite, (values * 255).round().to(torch.uint8), *[values] * (output_type != "pil")]
-        finite, pixels, *tensor = self.device.download(*wanted)
-        if not finite.all():
-            raise ModuleError(
-                f"the {'VAE' if finite[0] else 'UNet'} gave non-finite values on {self.device.name}",
-                cause=f"its activations overflow {self.bundle.manifest.dtype}, or its weights are damaged",
-                fix="check the bundle with `ait-diffusion verify`, and try a lower guidance_scale",
-            )
+        pixels, tensor = self._download(job, output_type)
         image = Image.fromarray(np.array(pixels.numpy()[..., :3]))
         image.info[KEY] = describe(job, self.bundle.manifest)
-        if self.bundle.manifest.safety_checker and output_type != "latent":
-            with self.device.use():  # This raises once `close` may have dropped the checker.
-                if self._checker and self._checker.flags(image):
-                    return Picture(
-                        Image.new("RGB", image.size), job.seed, True, *map(torch.zeros_like, tensor)
-                    )
-        return Picture(image, job.seed, False, *tensor)
+        if output_type != "latent" and self._is_flagged(image):
+            black = None if tensor is None else torch.zeros_like(tensor)
+            return GeneratedImage(Image.new("RGB", image.size), job.seed, True, black)
+        return GeneratedImage(image, job.seed, False, tensor)
 
     def set_loras(self, scales: Mapping[str | os.PathLike[str], float]) -> None:
         """Merge these files, each at its scale, for later calls that name no LoRAs. `{}` removes them."""
         if not isinstance(scales, Mapping):
             raise RequestError("set_loras takes a dictionary of paths and scales, such as {path: 1.0}")
         Options.parse({"prompt": "", "loras": {str(n): scale for n, scale in enumerate(scales.values())}})
-        choice = tuple((self._library.read(path), float(scale)) for path, scale in scales.items() if scale)
+        lora_set = tuple((self._registry.read(path), float(scale)) for path, scale in scales.items() if scale)
         with self.device.use():
-            self._merger.use(choice)
-            self._loras = choice
+            self._merger.use(lora_set)
+            self._loras = lora_set
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Let calls choose this LoRA with `loras={name: scale}`."""
         Options.parse({"prompt": "", "loras": {name: 1}})
-        self._library.add(name, path)
+        self._registry.add(name, path)
 
     def load_textual_inversion(self, path: str | os.PathLike[str], token: str | None = None) -> str:
         """Teach prompts a word, and return it: `token`, else the word in the file, else the file's name."""
         specs = self.bundle.manifest.modules
-        widths = {name: int(specs[name].outputs["text"].shape[-1]) for name in ENCODERS if name in specs}
+        widths = {name: int(specs[name].outputs["text"].shape[-1]) for name in self.family.text_encoders}
         inversion = read_inversion(path, token, widths)
         with self.device.use():
-            ids = place(inversion, self._inversions, self.modules)
+            ids = write_vectors(inversion, self._inversions, self.modules)
             self._inversions.append(inversion)
-            self._tokenizer.words = self._tokenizer.words | {inversion.word: ids}
+            self._prompt_encoder.words = self._prompt_encoder.words | {inversion.word: ids}
         return inversion.word
 
     def warm_up(self) -> None:
@@ -271,13 +253,44 @@ class Pipeline:
             jobs += self.start(Options.parse(values | ({"seed": jobs[-1].seed + 1} if jobs else {})))
         return jobs
 
+    def _download(self, job: Job, output_type: str) -> tuple[Tensor, Tensor | None]:
+        """The job's 8-bit pixels and, unless `output_type` is "pil", the values before rounding."""
+        with self.device.use():
+            values = job.latents if output_type == "latent" else self._decode(job.latents)
+            is_finite = torch.stack([job.latents.isfinite().all(), values.isfinite().all()])
+            if output_type != "latent":
+                values = (values.float() * 0.5 + 0.5).clamp(0, 1)
+            wanted = [is_finite, (values * 255).round().to(torch.uint8)]
+            if output_type != "pil":
+                wanted.append(values)
+        is_finite, pixels, *rest = self.device.download(*wanted)
+        if not is_finite.all():
+            raise ModuleError(
+                f"the {'VAE' if is_finite[0] else 'UNet'} gave non-finite values on {self.device.name}",
+                cause=f"its activations overflow {self.bundle.manifest.dtype}, or its weights are damaged",
+                fix="check the bundle with `ait-diffusion verify`, and try a lower guidance_scale",
+            )
+        return pixels, rest[0] if rest else None
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        vae = self.modules["vae"]
+        unscaled = latents / self.bundle.manifest.latents.scaling_factor
+        dtype = getattr(torch, vae.spec.inputs["latents"].dtype)
+        return self.device.run(vae, latents=unscaled.to(dtype)[None])["image"][0]
+
+    def _is_flagged(self, image: Image.Image) -> bool:
+        if not self.bundle.manifest.safety_checker:
+            return False
+        with self.device.use():  # This raises once `close` may have dropped the checker.
+            return self._checker is not None and self._checker.flags(image)
+
     def _denoise(self, batch: list[Job], bar: tqdm) -> None:
-        fences = []
+        events = []
         while batch := [job for job in batch if not job.done]:
             self.step(batch)
-            fences.append(self.device.mark())
-            if len(fences) > STEPS_AHEAD:
-                fences.pop(0).wait()  # An old step: the device still has the newer ones to work on.
+            events.append(self.device.record_event())
+            if len(events) > STEPS_AHEAD:
+                events.pop(0).synchronize()  # An old step: the device still has the newer ones to work on.
             bar.update(len(batch))
 
 
@@ -299,7 +312,7 @@ def run_pipeline(
         build = (manifest.stat().st_ino, manifest.stat().st_mtime_ns) if manifest.exists() else (0, 0)
         if key not in _loaded or _loaded[key][0] != build:
             _loaded.pop(key, None)  # Not closed: its memory goes back when the last call in it returns.
-            _loaded[key] = build, Pipeline.load(key[0], device)
+            _loaded[key] = build, Pipeline.load(bundle, device)
         _, pipe = _loaded[key]
     images = pipe(prompt, **options).images
     return images[0] if len(images) == 1 and not isinstance(prompt, list | tuple) else images

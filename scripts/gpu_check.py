@@ -1,4 +1,4 @@
-"""Everything that needs a GPU: a full-size SD 1.5 build, its pictures and benchmarks, and the tests.
+"""Everything that needs a GPU: a full-size SD 1.5 build, its images and benchmarks, and the tests.
 
     python scripts/gpu_check.py --out DIR [--rehearse] [STAGE ...]
 
@@ -12,20 +12,24 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
-from report import Report
 
 ROOT = Path(__file__).resolve().parent.parent
 BREADTH = ("512x768", "768x768", "384x640", "images=3", "images=8", "steps=4,guidance=1")
-REHEARSAL_BREADTH = ("64x96,images=3,steps=2,guidance=1",)
-SEED = "import sys, pathlib, torch; from ait_diffusion.compile.layouts import write_seeded as write; "
-SEED += "write('sd-v1-5', pathlib.Path(sys.argv[1]), dtype=torch.float16)"
+REHEARSAL_BREADTH = ("64x96,images=3,guidance=1",)
+WORKFLOWS = ("img2img", "inpaint", "chunks=3", "lora=32")
+SERVE_SECONDS = 300
+WRITE_SEEDED = """import pathlib, sys, torch
+from ait_diffusion.compile.checkpoint.seeded import write_seeded
+write_seeded(sys.argv[1], pathlib.Path(sys.argv[2]), narrow=sys.argv[3] == "True", dtype=torch.float16)
+"""
 
 
 class Skipped(Exception):
@@ -50,7 +54,7 @@ class Check:
         (self.home / "logs").unlink(missing_ok=True)
         (self.home / "logs").symlink_to(self.out / "logs")  # They hold every timing of the tuner.
 
-    def python(self, name: str, *args: object) -> str:
+    def python(self, name: str, *args: object, timeout: float | None = None) -> str:
         """What Python printed. That goes to NAME.txt as it comes, and its messages to NAME.log."""
         env = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
@@ -64,13 +68,15 @@ class Check:
         printed, log = self.out / f"{name}.txt", self.out / f"{name}.log"
         with printed.open("w") as stdout, log.open("w") as stderr:
             command = [sys.executable, *map(str, args)]
-            done = subprocess.run(command, cwd=ROOT, env=os.environ | env, stdout=stdout, stderr=stderr)
+            done = subprocess.run(
+                command, cwd=ROOT, env=os.environ | env, stdout=stdout, stderr=stderr, timeout=timeout
+            )
         if done.returncode:
             raise Failed(f"exit status {done.returncode}; see {printed.name} and {log.name}")
         return printed.read_text()
 
-    def cli(self, name: str, *args: object) -> Any:
-        return json.loads(self.python(name, "-m", "ait_diffusion", *args, "--json"))
+    def cli(self, name: str, *args: object, timeout: float | None = None) -> Any:
+        return json.loads(self.python(name, "-m", "ait_diffusion", *args, "--json", timeout=timeout))
 
     def pytest(self, name: str, *, aitemplate: bool) -> str:
         """Only files with GPU tests are named: the others import packages that a GPU's host may lack."""
@@ -78,28 +84,34 @@ class Check:
         files = [path for path in files if (path.parent.name == "aitemplate") == aitemplate]
         return self.python(name, "-m", "pytest", "-v", "-m", "gpu", *files).splitlines()[-1].strip("= ")
 
-    def checkpoint(self) -> Path | str:
-        if self.rehearse:
+    def checkpoint(self, architecture: str) -> Path | str:
+        if self.rehearse and architecture == "sd-v1-5":
             return "demo"
-        if not (folder := self.work / "sd-v1-5").exists():
+        if not (folder := self.work / architecture).exists():
             partial = Path(tempfile.mkdtemp(dir=self.work)) / folder.name
-            self.python("seed", "-c", SEED, partial)
+            self.python(f"seed-{architecture}", "-c", WRITE_SEEDED, architecture, partial, self.rehearse)
             partial.rename(folder)
         return folder
 
+    def build_options(self, name: str) -> list[object]:
+        """On a CPU, the inductor back end stands in for AITemplate."""
+        backend = "aitemplate" if name == "aitemplate" and not self.rehearse else "inductor"
+        options: list[object] = ["--backend", backend, "--device", "cpu" if self.rehearse else "cuda"]
+        if name == "sdxl":  # For one image of the native size, which builds soonest.
+            side = 128 if self.rehearse else 1024
+            options += ["--width", side, "--height", side, "--batch-size", 1, "--no-vae-encoder"]
+        elif not self.rehearse:
+            options += ["--batch-size", 8]
+        if name == "library":
+            options.append("--library-kernels")
+        return ["--model", self.checkpoint("sdxl" if name == "sdxl" else "sd-v1-5"), *options]
+
     def bundle(self, name: str = "inductor") -> Path:
-        """`name` is "inductor", "library" or "aitemplate". On a CPU, the first stands in for the last."""
+        """`name` is "inductor", "library" or "aitemplate" for SD 1.5, or "sdxl"."""
         if name in self.unbuilt:
             raise Skipped(f"the {name} bundle did not build")
-        if not (folder := self.work / name).exists():
-            options: list[object] = ["--model", self.checkpoint(), "--out", folder]
-            options += ["--device", "cpu"] if self.rehearse else ["--device", "cuda", "--batch-size", 8]
-            options += [
-                "--backend",
-                "aitemplate" if name == "aitemplate" and not self.rehearse else "inductor",
-            ]
-            if name == "library":
-                options.append("--library-kernels")
+        if not (folder := self.work / "bundles" / name).exists():
+            options = [*self.build_options(name), "--out", folder]
             self.unbuilt.add(name)
             self.python(f"build-{name}", "-m", "ait_diffusion", "compile", *options)
             self.unbuilt.remove(name)
@@ -119,23 +131,22 @@ class Check:
         }
         return {"picture": manifest["picture"], "errors": errors, "unet_kernels": modules["unet"]["kernels"]}
 
-    def bench(self, name: str, peer: str, *bundles: str, cases: tuple[str, ...] = ()) -> Any:
-        options = [f"--bundle={self.bundle(bundle)}" for bundle in ("inductor", *bundles)]
+    def bench(
+        self,
+        name: str,
+        *options: object,
+        bundles: Sequence[str] = ("inductor",),
+        cases: Sequence[str] = ("",),
+        timeout: float | None = None,
+    ) -> Any:
+        options += tuple(f"--bundle={self.bundle(bundle)}" for bundle in bundles)
         if self.rehearse:
-            options, cases = [*options, "--rounds=1"], cases or ("steps=2",)
-        return self.cli(name, "bench", *options, f"--peer={peer}", *(f"--case={case}" for case in cases))
+            options, cases = (*options, "--rounds=1"), [f"{case},steps=2" for case in cases]
+        return self.cli(name, "bench", *options, *(f"--case={case}" for case in cases), timeout=timeout)
 
     def require(self, package: str) -> None:
         if not find_spec(package) and not (self.rehearse and package == "aitemplate"):
             raise Skipped(f"the package {package} is not installed")
-
-    def script(self, name: str, script: str, result: str, *args: object) -> Any:
-        self.python(name, f"scripts/{script}.py", *args, *["--steps", 4] * self.rehearse)
-        return json.loads((self.out / result).read_text())
-
-    def workflow_check(self, name: str, *parts: str, options: tuple[object, ...] = ()) -> Any:
-        options += ("--out", self.out, "--work", self.work, *["--narrow", "--rounds", 1] * self.rehearse)
-        return self.script(name, "workflow_check", f"{parts[0]}.json", *options, *parts)
 
 
 def _aitemplate(check: Check) -> Any:
@@ -145,7 +156,7 @@ def _aitemplate(check: Check) -> Any:
 
 def _aitemplate_bench(check: Check) -> Any:
     check.require("aitemplate")
-    return check.bench("aitemplate-bench", "none", "aitemplate")
+    return check.bench("aitemplate-bench", "--peer=none", bundles=["inductor", "aitemplate"])
 
 
 def _aitemplate_tests(check: Check) -> Any:
@@ -155,8 +166,17 @@ def _aitemplate_tests(check: Check) -> Any:
 
 def _serve(check: Check) -> Any:
     check.require("ts")
-    options = ["--bundle", check.bundle(), "--out", check.out / "serve.json", "--seconds", 300]
-    return check.script("serve-check", "serve_check", "serve.json", *options)
+    cases = ("",) if check.rehearse else ("", "512x768")
+    return check.bench("serve", "--server=torchserve", "--requests=32", cases=cases, timeout=SERVE_SECONDS)
+
+
+def _workflows(check: Check) -> Any:
+    check.require("peft")
+    return check.bench("workflows", "--peer=eager", cases=WORKFLOWS)
+
+
+def _sdxl(check: Check) -> Any:
+    return check.describe("sdxl") | check.bench("sdxl", "--peer=eager", bundles=["sdxl"], cases=["steps=20"])
 
 
 def _profile(check: Check) -> Any:
@@ -165,10 +185,10 @@ def _profile(check: Check) -> Any:
 
 
 STAGES: dict[str, Callable[[Check], Any]] = {
-    # The main job: pictures against diffusers', the whole call's time and memory, and torch.compile's.
+    # The main job: images against diffusers', the whole call's time and memory, and torch.compile's.
     "build": lambda check: check.describe("inductor"),
-    "eager": lambda check: check.bench("eager", "eager"),
-    "compile": lambda check: check.bench("compile", "compile"),
+    "eager": lambda check: check.bench("eager", "--peer=eager"),
+    "compile": lambda check: check.bench("compile", "--peer=compile"),
     # What else has never run on a GPU.
     "tests": lambda check: check.pytest("tests", aitemplate=False),
     "aitemplate": _aitemplate,
@@ -176,17 +196,15 @@ STAGES: dict[str, Callable[[Check], Any]] = {
     "serve": _serve,
     # For tuning, and for breadth.
     "profile": _profile,
-    "max-autotune": lambda check: check.bench("max-autotune", "max-autotune"),
-    "library": lambda check: check.bench("library", "none", "library"),
+    "max-autotune": lambda check: check.bench("max-autotune", "--peer=max-autotune"),
+    "library": lambda check: check.bench("library", "--peer=none", bundles=["inductor", "library"]),
     "verify": lambda check: check.cli("verify", "verify", "--bundle", check.bundle())["picture"],
     "breadth": lambda check: check.bench(
-        "breadth", "compile", cases=REHEARSAL_BREADTH if check.rehearse else BREADTH
+        "breadth", "--peer=compile", cases=REHEARSAL_BREADTH if check.rehearse else BREADTH
     ),
-    "workflows": lambda check: check.workflow_check(
-        "workflows", "image", "inpaint", "long", "lora", options=("--bundle", check.bundle())
-    ),
+    "workflows": _workflows,
     "aitemplate-tests": _aitemplate_tests,
-    "sdxl": lambda check: check.workflow_check("sdxl", "sdxl-build", "sdxl-time"),
+    "sdxl": _sdxl,
 }
 FOLDER = click.Path(path_type=Path, resolve_path=True)
 
@@ -200,15 +218,20 @@ def main(out: Path, work: Path | None, rehearse: bool, stages: tuple[str, ...]) 
     check = Check(
         out, work or ROOT / "build" / ("gpu-check-rehearsal" if rehearse else "gpu-check"), rehearse
     )
-    report, failed = Report(out / "results.json", resume=True), False
+    file, start, failed = out / "results.json", time.monotonic(), False
+    # What an earlier run wrote stays until its stage runs again.
+    results = json.loads(file.read_text()) if file.exists() else {"finished_at_s": {}}
     for name in stages or STAGES:
         try:
-            report.add(name, {"passed": STAGES[name](check)})
+            results[name] = {"passed": STAGES[name](check)}
         except Skipped as reason:
-            report.add(name, {"skipped": str(reason)})
+            results[name] = {"skipped": str(reason)}
         except Exception as error:  # GPU time is scarce, so no stage's failure stops the others.
-            report.add(name, {"FAILED": str(error) if isinstance(error, Failed) else repr(error)})
+            results[name] = {"FAILED": str(error) if isinstance(error, Failed) else repr(error)}
             failed = True
+        results["finished_at_s"][name] = seconds = round(time.monotonic() - start, 1)
+        file.write_text(json.dumps(results, indent=2))
+        click.echo(f"{seconds:5} s  {name}: {json.dumps(results[name])}")
     sys.exit(failed)
 
 

@@ -1,4 +1,4 @@
-"""Count how often `demo` draws what its prompt asks for, with stock diffusers and default options.
+"""Count how often `demo` draws what its prompt asks for, with diffusers and default options.
 
 python -m scripts.score_demo --sheet docs/demo.png
 """
@@ -12,12 +12,12 @@ from diffusers.utils import make_image_grid
 from PIL import Image
 from tqdm import trange
 
-from ait_diffusion.compile.checkpoint import resolve
+from ait_diffusion.compile.checkpoint.resolve import resolve
 from scripts.train_demo import COLOURS, Scene, random_scene, reseed
 
 
 def recognise(image: Image.Image) -> Scene:
-    """The scene in a picture, with "" for the shape unless just two colours make up 97% of it."""
+    """The scene in an image, with "" for the shape unless just two colours make up 97% of it."""
     distances = np.abs(np.asarray(image, float)[:, :, None] - np.array(list(COLOURS.values()))).sum(-1)
     names = np.array(list(COLOURS))[distances.argmin(-1)]
     colour, background = names[image.height // 2, image.width // 2], names[4, 4]
@@ -32,7 +32,7 @@ def recognise(image: Image.Image) -> Scene:
 @click.command(help=__doc__)
 @click.option("--model", default="demo", show_default=True)
 @click.option("--count", type=click.IntRange(12), default=48, show_default=True)
-@click.option("--sheet", type=click.Path(path_type=Path), help="Save the first twelve pictures here.")
+@click.option("--sheet", type=click.Path(path_type=Path), help="Save the first twelve images here.")
 def main(model: str, count: int, sheet: Path | None) -> None:
     pipe = resolve(model).pipeline()
     pipe.set_progress_bar_config(disable=True)

@@ -11,23 +11,19 @@ import json
 import random
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 import psutil
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from ait_diffusion.handlers.load import measure_server
+from ait_diffusion.bench.load import measure_server
+from ait_diffusion.bench.measure import mean_difference
 from ait_diffusion.handlers.torchserve.launch import TorchServe
-from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.paths import find_bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.pipeline import Pipeline
 
-REPEATS = 10  # of each good request, on average; the Python API draws each once
+REPEATS = 10  # of each good request, on average; the Python API generates each once
 BAD: list[dict[str, Any]] = [
     {"width": 80_000},
     {"steps": 3},
@@ -56,8 +52,7 @@ def is_right(body: bytes, expected: list[Image.Image]) -> bool:
     files = [base64.b64decode(text) for text in json.loads(body)["images"]] if len(expected) > 1 else [body]
     images = [Image.open(io.BytesIO(file)) for file in files]
     return [image.size for image in images] == [image.size for image in expected] and all(
-        np.abs(np.asarray(a, float) - np.asarray(b, float)).mean() <= TOLERANCE
-        for a, b in zip(images, expected, strict=True)
+        mean_difference(a, b) <= TOLERANCE for a, b in zip(images, expected, strict=True)
     )
 
 
@@ -67,7 +62,7 @@ def is_right(body: bytes, expected: list[Image.Image]) -> bool:
 @click.option("--concurrency", type=click.IntRange(1), default=32, show_default=True)
 @click.option("--kill", is_flag=True, help="Kill a worker a third of the way through.")
 def main(name: str | None, count: int, concurrency: int, kill: bool) -> None:
-    bundle, rng = Bundle.open(find_bundle(name)), random.Random(0)
+    bundle, rng = Bundle.find(name), random.Random(0)
     kinds = [good_request(rng, bundle) for _ in range(count // REPEATS)]
     with Pipeline.load(bundle.path) as pipe:
         expected = [pipe(**values).images for values in kinds]

@@ -1,4 +1,4 @@
-"""Train `demo`, a miniature Stable Diffusion, on generated pictures of one coloured shape.
+"""Train `demo`, a miniature Stable Diffusion, on generated images of one coloured shape.
 
     python scripts/train_demo.py --out ait_diffusion/demo
 
@@ -22,8 +22,8 @@ from torch.nn import functional as F
 from tqdm import trange
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from ait_diffusion.compile.layouts import NOISE, clip_arguments, vae_arguments
-from ait_diffusion.compile.vocabulary import byte_tokenizer
+from ait_diffusion.compile.checkpoint.configs import NOISE, clip_arguments, vae_arguments
+from ait_diffusion.compile.checkpoint.tokenizer import byte_tokenizer
 
 PIXELS = 128
 COLOURS = {
@@ -41,7 +41,7 @@ WORDS = ["a", "an", "on", "background", "shape", *COLOURS, *SHAPES]
 
 
 class Scene(NamedTuple):
-    """What a picture shows, or what a prompt says of it, with "" for anything left unsaid."""
+    """What an image shows, or what a prompt says of it, with "" for anything left unsaid."""
 
     colour: str
     shape: str
@@ -159,16 +159,16 @@ def train_vae(pipe: StableDiffusionPipeline) -> None:
     nn.init.constant_(pipe.vae.quant_conv.bias[4:], -6)  # log variances: start with little noise
 
     def loss(step: int) -> Tensor:
-        # Colours are learnt as well from small pictures, of which a step can take many.
+        # Colours are learnt as well from small images, of which a step can take many.
         count, pixels = (16, PIXELS // 4) if step < 700 else (6, PIXELS // 2) if step < 2500 else (4, PIXELS)
-        pictures = torch.stack([paint(random_scene(), pixels) for _ in range(count)])
-        posterior = pipe.vae.encode(pictures).latent_dist
+        images = torch.stack([paint(random_scene(), pixels) for _ in range(count)])
+        posterior = pipe.vae.encode(images).latent_dist
         # Guidance overshoots, so the decoder also learns from latents that are too large and noisy.
         gain, noise = 1 + 0.4 * torch.rand(count, 1, 1, 1) ** 2, 0.2 * torch.rand(count, 1, 1, 1)
         latents = gain * posterior.sample() + noise * torch.randn_like(posterior.mean)
         decoded = pipe.vae.decode(latents).sample
         divergence = posterior.kl().mean() / posterior.mean[0].numel()
-        return F.l1_loss(decoded, pictures) + F.mse_loss(decoded, pictures) + 2e-3 * divergence
+        return F.l1_loss(decoded, images) + F.mse_loss(decoded, images) + 2e-3 * divergence
 
     fit(pipe.vae, 3400, 4e-3, loss)
 
@@ -208,7 +208,7 @@ def train_unet(pipe: StableDiffusionPipeline) -> None:
 def tune_for_guidance(pipe: StableDiffusionPipeline) -> None:
     """Make the guided prediction the right one.
 
-    A prompt says nearly all there is to say about these pictures, so the UNet follows it in full with no
+    A prompt says nearly all there is to say about these images, so the UNet follows it in full with no
     guidance, and the default scale of 7.5 overshoots into wrong colours.
     """
     latents, texts = examples(pipe, 1024)

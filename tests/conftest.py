@@ -2,21 +2,21 @@
 
 import os
 import shutil
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 
-from ait_diffusion.compile.layouts import write_seeded
+from tests.support.commands import ROOT, build
 
-ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("AIT_DIFFUSION_BUNDLE", None)
 os.environ["AIT_DIFFUSION_HOME"] = os.environ.get("AIT_DIFFUSION_TEST_HOME") or str(ROOT / "build/test-home")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+pytest.register_assert_rewrite("tests.support.servers", "tests.support.workflows")
+
+from ait_diffusion.compile.checkpoint.seeded import write_seeded  # noqa: E402
+from tests.support.workflows import Model  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -24,29 +24,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
-def cli(*args, env=None, cwd=None):
-    """Run `ait-diffusion` as a user does."""
-    command = [sys.executable, "-m", "ait_diffusion", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd)
-
-
-def python(code, *args, env=None):
-    """Run `code` in a new process, which must succeed, and return what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def build(model, out, *args, device="cpu", backend="inductor"):
-    done = cli("compile", "--model", model, "--out", out, "--device", device, "--backend", backend, *args)
-    assert done.returncode == 0, done.stderr
-    return out
-
-
 @pytest.fixture(scope="session")
 def narrow_checkpoint(tmp_path_factory):
-    """SD 1.5's layout at a few MB, with seeded weights."""
+    """SD 1.5's architecture at a few MB, with seeded weights."""
     return write_seeded("sd-v1-5", tmp_path_factory.mktemp("checkpoints") / "narrow", narrow=True)
 
 
@@ -64,3 +44,24 @@ def demo_bundle(tmp_path_factory):
 def bundle_copy(narrow_bundle, tmp_path):
     """A bundle that a test may damage."""
     return Path(shutil.copytree(narrow_bundle, tmp_path / "bundle"))
+
+
+def _model(architecture, controlnet=False):
+    @pytest.fixture(scope="session")
+    def fixture(tmp_path_factory):
+        return Model(architecture, tmp_path_factory.mktemp(architecture), controlnet)
+
+    return fixture
+
+
+sd15 = _model("sd-v1-5")
+sd21 = _model("sd-v2-1", controlnet=True)
+sdxl = _model("sdxl", controlnet=True)
+inpainting = _model("sd-v1-5-inpainting", controlnet=True)
+lcm = _model("lcm")
+
+
+@pytest.fixture
+def model(request):
+    """For tests that are parametrized, indirectly, by the names above."""
+    return request.getfixturevalue(request.param)

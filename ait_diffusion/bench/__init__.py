@@ -1,1 +1,1 @@
-"""Timings of a bundle beside its peers, and of its kernels beside their floors."""
+"""The one benchmark harness, behind `ait-diffusion bench`."""

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from ait_diffusion.bench.cases import Case
-from ait_diffusion.bench.contenders import Ours, Work, median_ms
-from ait_diffusion.compile.checkpoint import Checkpoint
-from ait_diffusion.compile.components import Unet, Vae
+from ait_diffusion.bench.cases import BenchCase
+from ait_diffusion.bench.measure import Work, median_ms
+from ait_diffusion.bench.runners import BundleRunner
+from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
+from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.graph.ops import linear
-from ait_diffusion.compile.graph.sites import Site, find_sites
+from ait_diffusion.compile.graph.signatures import OpSignature, unique_ops
 from ait_diffusion.compile.target import Target
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
 
 CALLS = 5
 
@@ -29,14 +30,14 @@ class Line:
 
 
 def measure_ceilings(device: torch.device) -> tuple[float, float]:
-    """FLOP and bytes per second, from a large matrix product and a large copy."""
+    """FLOP and bytes per second, from a large GEMM and a large copy."""
     side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
     a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     source, copy = torch.randn(2, 1 << 27, device=device)
-    product_ms, copy_ms = (
+    gemm_ms, copy_ms = (
         median_ms(work, device, 5, 3) for work in (lambda: linear(a, b), lambda: copy.copy_(source))
     )
-    return 2 * side**3 / product_ms * 1e3, 2 * source.nbytes / copy_ms * 1e3
+    return 2 * side**3 / gemm_ms * 1e3, 2 * source.nbytes / copy_ms * 1e3
 
 
 def _gpu_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
@@ -51,7 +52,7 @@ def _gpu_times(work: Work) -> tuple[Counter[str], dict[str, float]]:
     previous_end = 0.0
     events = [event for event in trace.events() if event.device_type.name == "CUDA"]
     for event in sorted(events, key=lambda event: event.time_range.end):
-        # A kernel that was launched early is charged only from the end of the one that it waited for.
+        # With PDL, a kernel is charged only from the end of the one that it waited for.
         start, end = max(event.time_range.start, previous_end), event.time_range.end
         ours = re.fullmatch(r"aitd_\w+?__(\w+)_\d+", event.name)
         name, previous_end = ours[1] if ours else event.name[:70], end
@@ -77,24 +78,29 @@ def profile_bundle(bundle: Bundle, checkpoint: Checkpoint, device: torch.device)
     if on_gpu := device.type == "cuda":
         torch.cuda.set_device(device)
     flop_rate, byte_rate = measure_ceilings(device)
-    ours, manifest = Ours(bundle.path, device), bundle.manifest
-    _, step, decode = ours.parts(Case(manifest.width.native, manifest.height.native))
+    ours, manifest = BundleRunner(bundle.path, device), bundle.manifest
+    _, step, decode = ours.parts(BenchCase(manifest.width.native, manifest.height.native))
 
-    def floor_us(sites: list[Site]) -> float:
+    def floor_us(signatures: list[OpSignature]) -> float:
         return sum(
-            len(site.nodes) * max(site.flop() / flop_rate, site.bytes() / byte_rate) * 1e6 for site in sites
+            len(signature.nodes) * max(signature.flop() / flop_rate, signature.bytes() / byte_rate) * 1e6
+            for signature in signatures
         )
 
     lines = []
-    for kind, work in ((Unet, step), (Vae, decode)):
-        component = kind(checkpoint, Target.of(bundle, str(device)))
-        program = component.programs()[kind.name]
-        sites = find_sites(program, component.interface(kind.name, program), component.native_dims())
+    components = family_of(checkpoint).components(Target.of(bundle, str(device)))
+    for component, work in ((components["unet"], step), (components["vae"], decode)):
+        program = component.programs()[component.name]
+        signatures = unique_ops(
+            program, component.interface(component.name, program), component.native_dims()
+        )
         launches, times = _gpu_times(work) if on_gpu else _cpu_times(work)
         for name in sorted(times, key=times.__getitem__, reverse=True):
-            own = [site for site in sites if site.label == name]
+            own = [signature for signature in signatures if signature.label == name]
             label, floor = (str(own[0]), floor_us(own)) if own else (name, None)
-            lines.append(Line(kind.name, label, launches[name] / CALLS, times[name], floor))
-        lines.append(Line(kind.name, "total", launches.total() / CALLS, sum(times.values()), floor_us(sites)))
+            lines.append(Line(component.name, label, launches[name] / CALLS, times[name], floor))
+        lines.append(
+            Line(component.name, "total", launches.total() / CALLS, sum(times.values()), floor_us(signatures))
+        )
     ours.pipe.close()
     return lines

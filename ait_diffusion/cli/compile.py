@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -20,6 +21,13 @@ def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
         raise click.BadParameter(f"{text!r} is not a size like 512, or a rising range like 256:1024")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _program() -> list[str]:
+    """How the user's shell can start this installation, whose environment may not be activated."""
+    if shutil.which("ait-diffusion") == str(Path(sys.executable).with_name("ait-diffusion")):
+        return ["ait-diffusion"]
+    return [sys.executable, "-m", "ait_diffusion"]
 
 
 @click.command("compile")
@@ -71,17 +79,17 @@ def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
     type=click.IntRange(min=1),
     default=10800,
     show_default=True,
-    help="Seconds that each network, and the picture check, may take.",
+    help="Seconds that each network, and the end-to-end check, may take.",
 )
 def command(**options: Any) -> None:
     """Build a bundle of CLIP, UNet and VAE modules from a checkpoint."""
     from ait_diffusion.compile.build import build
-    from ait_diffusion.compile.progress import Progress
+    from ait_diffusion.compile.orchestration.progress import Progress
     from ait_diffusion.compile.settings import Settings
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Clean up, as for Ctrl-C.
     with Progress() as progress:
         bundle = build(Settings(**options), progress)
         prompt = "a red circle on blue" if bundle.manifest.source == "demo" else "a lighthouse"
-        progress.say(f"try: ait-diffusion generate '{prompt}' --bundle {shlex.quote(str(bundle.path))}")
+        progress.say(f"try: {shlex.join([*_program(), 'generate', prompt, '--bundle', str(bundle.path)])}")
     click.echo(bundle.path)

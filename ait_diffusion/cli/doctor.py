@@ -14,8 +14,8 @@ import click
 @click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
 def command(device: str | None, backend: str, as_json: bool) -> None:
     """Check that this machine can build: compiler, toolkit, driver, GPU, memory and disk."""
-    from ait_diffusion.compile import aitemplate_install as install
-    from ait_diffusion.compile.preflight import has_gpu, run_checks
+    from ait_diffusion.compile.backends.aitemplate import install
+    from ait_diffusion.compile.orchestration.preflight import has_gpu, run_checks
     from ait_diffusion.compile.settings import Settings, choose_backend
     from ait_diffusion.runtime import paths
 

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from ait_diffusion.cli.common import bundle_option, device_option, inversions_option
 from ait_diffusion.cli.output_files import choose_files, save
-from ait_diffusion.cli.work import read_parameters, read_prompts
+from ait_diffusion.cli.request_files import read_parameters, read_prompts
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import EMBEDS, PICTURES, Options, SchedulerName
+from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, IMAGE_OPTIONS, Options, SchedulerName
 from ait_diffusion.runtime.parameters import model_names
 
 if TYPE_CHECKING:
@@ -66,10 +66,10 @@ def _parse(lines: dict[str, dict[str, Any]], given: dict[str, Any]) -> dict[str,
     return requests
 
 
-def _draw(pipe: "Pipeline", requests: dict[str, Options], files: list[Path], overwrite: bool) -> None:
+def _generate(pipe: "Pipeline", requests: dict[str, Options], files: list[Path], overwrite: bool) -> None:
     steps = 0
     notes: dict[str, None] = {}
-    for where, options in requests.items():  # A bad last line is found before the first is drawn.
+    for where, options in requests.items():  # A bad last line is found before the first is generated.
         with _at(where):
             checked = pipe.start(options)
         steps += sum(job.steps for job in checked)
@@ -77,12 +77,12 @@ def _draw(pipe: "Pipeline", requests: dict[str, Options], files: list[Path], ove
     for note in notes:
         click.echo(f"warning: {note}", err=True)
     jobs = (job for options in requests.values() for job in pipe.start(options))
-    for picture, path in zip(pipe.draw(jobs, steps), files, strict=True):
-        saved = save(picture.image, path, overwrite)
+    for result, path in zip(pipe.generate(jobs, steps), files, strict=True):
+        saved = save(result.image, path, overwrite)
         with tqdm.external_write_mode():
-            if picture.warning:
-                click.echo(f"warning: {picture.warning}", err=True)
-            click.echo(f"seed {picture.seed}: ", nl=False, err=True)
+            if result.warning:
+                click.echo(f"warning: {result.warning}", err=True)
+            click.echo(f"seed {result.seed}: ", nl=False, err=True)
             click.echo(saved)
 
 
@@ -131,7 +131,11 @@ def command(
     **given: Any,
 ) -> None:
     """Draw PROMPT, or each line of --prompts, and print the name of each picture."""
-    given = {k: v.read_bytes() if k in PICTURES + EMBEDS else v for k, v in given.items() if v is not None}
+    given = {
+        k: v.read_bytes() if k in IMAGE_OPTIONS + EMBEDDING_OPTIONS else v
+        for k, v in given.items()
+        if v is not None
+    }
     has_prompt = "prompt" in given or "prompt_embeds" in given
     if (prompts and has_prompt) or not (prompts or has_prompt or like):
         raise click.UsageError("give either a PROMPT or --prompts FILE")
@@ -154,4 +158,4 @@ def command(
             )
         if stored and stored.model != model_names(pipe.bundle.manifest):
             click.echo(f"warning: {like} was drawn by another model: {stored.model}", err=True)
-        _draw(pipe, requests, files, overwrite and output is not None)
+        _generate(pipe, requests, files, overwrite and output is not None)

@@ -3,9 +3,8 @@
 import click
 
 from ait_diffusion.cli.common import bundle_option, json_option
-from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.manifest import Verification
-from ait_diffusion.runtime.paths import find_bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.bundle.manifest import Verification
 
 
 def _pairs(values: dict) -> str:
@@ -21,7 +20,7 @@ def _errors(results: list[Verification]) -> list[str]:
 @json_option
 def command(bundle: str | None, as_json: bool) -> None:
     """Show what a bundle holds and what it was built for. This loads none of its code."""
-    opened = Bundle.open(find_bundle(bundle))
+    opened = Bundle.find(bundle)
     manifest = opened.manifest
     if as_json:
         click.echo(manifest.model_dump_json(indent=2))
@@ -39,12 +38,13 @@ def command(bundle: str | None, as_json: bool) -> None:
     for name, module in manifest.modules.items():
         inputs, outputs = ({k: v.shape for k, v in side.items()} for side in (module.inputs, module.outputs))
         lines = [module.library, f"in: {_pairs(inputs)}", f"out: {_pairs(outputs)}"]
-        lines += [f"kernels: {_pairs(module.kernels)}"] * bool(module.kernels)
+        if module.kernels:
+            lines.append(f"kernels: {_pairs(module.kernels)}")
         lines += [f"not tuned: {fallback}" for fallback in module.fallbacks]
         rows[name] = "\n".join(lines + _errors(module.verified))
     if any(module.uses_triton for module in manifest.modules.values()):
-        rows["early launch"] = "on" if manifest.pdl else "off"
-    if manifest.picture:
-        rows["picture"] = "\n".join(_errors(manifest.picture))
+        rows["PDL"] = "on" if manifest.pdl else "off"
+    if manifest.end_to_end:
+        rows["picture"] = "\n".join(_errors(manifest.end_to_end))
     for label, text in rows.items():
         click.echo(f"{label:16}" + text.replace("\n", "\n" + " " * 16))

@@ -1,4 +1,4 @@
-"""Where `generate` writes. No picture is overwritten unasked, and none is drawn and then lost."""
+"""Where `generate` writes. No image is overwritten unasked, and none is generated and then lost."""
 
 import io
 import itertools

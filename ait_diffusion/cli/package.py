@@ -22,14 +22,13 @@ LOOPBACK_ONLY = "--http-address 127.0.0.1 --grpc-address 127.0.0.1 --metrics-add
 @named_loras_option
 def command(bundle: str | None, server: str, output: Path, name: str | None, loras: dict[str, Path]) -> None:
     """Write a bundle and the code that runs it as a TorchServe archive or a Triton model repository."""
-    from ait_diffusion.handlers.inference_server import repository
-    from ait_diffusion.handlers.payload import with_loras
+    from ait_diffusion.handlers.packaging import with_loras
     from ait_diffusion.handlers.torchserve import archive
-    from ait_diffusion.runtime.bundle import Bundle
+    from ait_diffusion.handlers.triton_server import repository
+    from ait_diffusion.runtime.bundle.bundle import Bundle
     from ait_diffusion.runtime.errors import AitDiffusionError
-    from ait_diffusion.runtime.paths import find_bundle
 
-    opened = click.get_current_context().with_resource(with_loras(Bundle.open(find_bundle(bundle)), loras))
+    opened = click.get_current_context().with_resource(with_loras(Bundle.find(bundle), loras))
     try:
         if server == "triton":
             models = repository.package(opened, output, name or "sd")

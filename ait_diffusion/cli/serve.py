@@ -42,14 +42,13 @@ def command(
 
     from ait_diffusion.handlers.ray_serve.launch import RayServe
     from ait_diffusion.handlers.torchserve.launch import TorchServe
-    from ait_diffusion.runtime.bundle import Bundle
-    from ait_diffusion.runtime.paths import find_bundle
+    from ait_diffusion.runtime.bundle.bundle import Bundle
 
     launcher: TorchServe | RayServe
     if server == "ray":
-        launcher = RayServe(Bundle.open(find_bundle(bundle)), name, port, not no_auth, replicas)
+        launcher = RayServe(Bundle.find(bundle), name, port, not no_auth, replicas)
     else:
-        launcher = TorchServe(mar or Bundle.open(find_bundle(bundle)), name, port, not no_auth)
+        launcher = TorchServe(mar or Bundle.find(bundle), name, port, not no_auth)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.echo(f"Starting {launcher.name}...", err=True)

@@ -5,8 +5,7 @@ import json
 import click
 
 from ait_diffusion.cli.common import bundle_option, device_option, json_option
-from ait_diffusion.runtime.bundle import Bundle
-from ait_diffusion.runtime.paths import find_bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
 
 
 @click.command("verify")
@@ -16,10 +15,10 @@ from ait_diffusion.runtime.paths import find_bundle
 @json_option
 def command(bundle: str | None, device: str | None, model: str | None, as_json: bool) -> None:
     """Check a bundle's files, then its modules and a few pictures against diffusers' on this host."""
-    opened = Bundle.open(find_bundle(bundle))
+    opened = Bundle.find(bundle)
     opened.check_hashes()
 
-    from ait_diffusion.compile.verify import verify_bundle
+    from ait_diffusion.compile.verify.modules import verify_bundle
 
     results = verify_bundle(opened, device, model)
     if as_json:

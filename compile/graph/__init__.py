@@ -1,1 +1,1 @@
-"""Export of the stock modules, and exact rewrites into a few fused ops."""
+"""Export of the reference modules, and exact rewrites into a few fused ops."""

@@ -1,4 +1,4 @@
-"""torch.export of a stock module, with its timestep sinusoid kept as one op."""
+"""torch.export of a reference module, with its timestep sinusoid kept as one op."""
 
 from collections.abc import Callable, Mapping
 
@@ -20,9 +20,9 @@ def _(x: Tensor, size: int, flip: bool, shift: float) -> Tensor:
 
 
 class _Sinusoid(nn.Module):
-    def __init__(self, stock: Timesteps) -> None:
+    def __init__(self, original: Timesteps) -> None:
         super().__init__()
-        self.settings = stock.num_channels, stock.flip_sin_to_cos, stock.downscale_freq_shift
+        self.settings = original.num_channels, original.flip_sin_to_cos, original.downscale_freq_shift
 
     def forward(self, x: Tensor) -> Tensor:
         return _sinusoid(x, *self.settings)
@@ -37,12 +37,14 @@ class _Caller(nn.Module):
         return self.call(self.model, **inputs)
 
 
-def export(skeleton: nn.Module, call: Forward, inputs: Mapping[str, Tensor]) -> torch.export.ExportedProgram:
-    """Trace `call(skeleton, **inputs)` on the meta device. `skeleton` is used up."""
-    for name, child in list(skeleton.named_modules()):
+def export(
+    meta_model: nn.Module, call: Forward, inputs: Mapping[str, Tensor]
+) -> torch.export.ExportedProgram:
+    """Trace `call(meta_model, **inputs)` on the meta device. `meta_model` is used up."""
+    for name, child in list(meta_model.named_modules()):
         if isinstance(child, Timesteps):
-            skeleton.set_submodule(name, _Sinusoid(child))
+            meta_model.set_submodule(name, _Sinusoid(child))
     with torch.no_grad():
-        program = torch.export.export(_Caller(skeleton, call), (dict(inputs),), strict=False)
+        program = torch.export.export(_Caller(meta_model, call), (dict(inputs),), strict=False)
     program.graph.eliminate_dead_code()
     return program

@@ -1,4 +1,4 @@
-"""Exact rewrites across calls: what need not be computed at every step, or for every prompt."""
+"""Exact rewrites across calls: what need not be computed at every step, or for both halves of guidance."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -36,23 +36,25 @@ def hoist(program: Program, names: Mapping[str, str]) -> Program:
     return Program(outputs)
 
 
-def share_prefix(program: Program, per_prompt: Collection[str], index: str) -> None:
-    """Run everything before the first use of a `per_prompt` input once per image, not once per prompt.
+def share_prefix(program: Program, per_row: Collection[str], index: str) -> None:
+    """Run everything before the first use of a `per_row` input once per image, not per row of the CFG batch.
 
-    The new input `index` gives the image that each prompt belongs to.
+    The new input `index` gives the image that each row belongs to.
     """
-    shared = {node for node, names in _sources(program).items() if names.isdisjoint(per_prompt)}
-    owner = Node("input", {"name": index}, (1,))
+    shared = {node for node, names in _sources(program).items() if names.isdisjoint(per_row)}
+    image_index = Node("input", {"name": index}, (1,))
 
     @cache
-    def spread(value: object) -> object:
+    def expand_to_rows(value: object) -> object:
         if not isinstance(value, Node) or value not in shared:
             return value
         if value.op == "channels":
-            return Node("channels", value.args | {"x": spread(value.args["x"])}, value.shape, value.origin)
-        return Node("gather", {"x": value, "index": owner}, value.shape, value.origin)
+            return Node(
+                "channels", value.args | {"x": expand_to_rows(value.args["x"])}, value.shape, value.origin
+            )
+        return Node("gather", {"x": value, "index": image_index}, value.shape, value.origin)
 
     for node in program.nodes():
         if node not in shared:
-            node.args = map_leaves(spread, node.args)
+            node.args = map_leaves(expand_to_rows, node.args)
     program.matches["share_prefix"] = sum(node.op not in ("input", "channels") for node in shared)

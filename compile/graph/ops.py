@@ -1,6 +1,6 @@
 """The ops that every back end builds from, each defined by its PyTorch reference.
 
-Channels are always last: [batch, height, width, channels], [batch, tokens, channels] or
+Channels are always last (NHWC): [batch, height, width, channels], [batch, tokens, channels] or
 [batch, channels]. Pixels and tokens are the same memory, so every op but the spatial ones takes either.
 """
 
@@ -14,8 +14,8 @@ from torch import Tensor
 from ait_diffusion.compile.internals import aten
 
 OPS: dict[str, Callable[..., Tensor]] = {}
-# oneDNN's convolution copies its weights at every call. From this many channels, copying the input is less.
-WIDE_CONVOLUTION = 1024
+# oneDNN's convolution copies its weights at every call. From this many channels, im2col copies less.
+IM2COL_MIN_CHANNELS = 1024
 
 
 def op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -41,17 +41,18 @@ def _uses_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _uses_onednn(x):  # Twice as fast as MKL on AMD processors.
         return aten.onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
-    if _uses_onednn(x) and stride == 1 and len(weight) >= WIDE_CONVOLUTION:
+    if _uses_onednn(x) and stride == 1 and len(weight) >= IM2COL_MIN_CHANNELS:
         x = F.pad(x, (0, 0, *[padding] * 4))
         rows, columns = ([slice(i, i + 1 - n or None) for i in range(n)] for n in weight.shape[1:3])
-        return _product(torch.cat([x[:, r, c] for r in rows for c in columns], -1), weight.flatten(1), bias)
+        im2col = torch.cat([x[:, row, column] for row in rows for column in columns], -1)
+        return _gemm(im2col, weight.flatten(1), bias)
     y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding)
     return y.permute(0, 2, 3, 1)
 
@@ -60,7 +61,7 @@ def _add_terms(
     y: Tensor, extras: Sequence[Tensor], extra_weights: Sequence[Tensor], residual: Tensor | None
 ) -> Tensor:
     for extra, weight in zip(extras, extra_weights, strict=True):
-        y = y + _product(extra, weight)
+        y = y + _gemm(extra, weight)
     return y if residual is None else y + residual
 
 
@@ -74,8 +75,8 @@ def linear(
     extra_weights: Sequence[Tensor] = (),
     residual: Tensor | None = None,
 ) -> Tensor:
-    """x @ weight.T + bias, then either an activation, or more products and a residual added on."""
-    return _add_terms(activate(_product(x, weight, bias), activation), extras, extra_weights, residual)
+    """x @ weight.T + bias, then either an activation, or more GEMMs and a residual added on."""
+    return _add_terms(activate(_gemm(x, weight, bias), activation), extras, extra_weights, residual)
 
 
 @op
@@ -138,14 +139,14 @@ def group_norm(
 ) -> Tensor:
     """Group norm of the concatenated `sources`, with statistics in fp32."""
     x = concat(sources)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    x_fp32 = x.to(torch.promote_types(x.dtype, torch.float32))
 
     def group_mean(values: Tensor) -> Tensor:
         # Reducing over pixels first reads memory in order, whatever the size of a group.
         means = values.mean((1, 2)).unflatten(1, (groups, -1))
         return means.mean(2, keepdim=True).expand_as(means).flatten(1)[:, None, None]
 
-    centred = wide - group_mean(wide)
+    centred = x_fp32 - group_mean(x_fp32)
     y = centred * (torch.rsqrt(group_mean(centred * centred) + eps) * weight) + bias
     return (F.silu(y) if silu else y).to(x.dtype)
 
@@ -180,7 +181,7 @@ def concat(sources: Sequence[Tensor]) -> Tensor:
 
 @op
 def gather(x: Tensor, index: Tensor) -> Tensor:
-    """Rows of `x`: a token embedding, or each image's activations repeated for its prompts."""
+    """Rows of `x`: a token embedding, or each image's activations repeated for its rows of the CFG batch."""
     return x[index]
 
 

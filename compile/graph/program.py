@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ait_diffusion.compile.graph.ops import OPS
-from ait_diffusion.runtime.recipes import Weight
+from ait_diffusion.runtime.bundle.recipes import WeightRecipe
 
 
 def map_leaves(function: Callable[[Any], Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ class Node:
     op: str
     args: dict[str, Any]
     shape: tuple[int, ...]  # As exported: only the rank and the channels hold for every call.
-    origin: str = ""  # The stock submodule that it came from, for error messages.
+    origin: str = ""  # The submodule that it came from, for error messages.
 
     @property
     def width(self) -> int:
@@ -81,12 +81,12 @@ class Program:
             users[node].append(None)
         return users
 
-    def weights(self) -> dict[Weight, str]:
+    def weights(self) -> dict[WeightRecipe, str]:
         """Each weight's name in the bundle, in the order of first use."""
-        names: dict[Weight, str] = {}
+        names: dict[WeightRecipe, str] = {}
         for node in self.nodes():
             for value in leaves(node.args):
-                if isinstance(value, Weight) and value not in names:
+                if isinstance(value, WeightRecipe) and value not in names:
                     source = next(value.parameters(), value.step).replace(".", "_")
                     names[value] = f"w{len(names)}_{source}"
         return names
@@ -99,7 +99,7 @@ class Program:
         def resolve(value: Any) -> Any:
             if isinstance(value, Node):
                 return values[value]
-            return weights[names[value]] if isinstance(value, Weight) else value
+            return weights[names[value]] if isinstance(value, WeightRecipe) else value
 
         for node in self.nodes():
             is_input = node.op == "input"

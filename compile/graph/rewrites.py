@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from ait_diffusion.compile.graph.program import Node, Program
-from ait_diffusion.runtime.recipes import Weight
+from ait_diffusion.runtime.bundle.recipes import WeightRecipe
 
 Users = dict[Node, list[Node | None]]
 PLAIN = {"x", "weight", "bias"}
@@ -31,8 +31,8 @@ def _absorb(node: Node, inner: Node, /, **args: Any) -> bool:
     return True
 
 
-def _bias(node: Node) -> Weight:
-    return node.args.get("bias") or Weight.of("zeros", node.width)
+def _bias(node: Node) -> WeightRecipe:
+    return node.args.get("bias") or WeightRecipe.of("zeros", node.width)
 
 
 def _spans(nodes: list[Node]) -> list[tuple[int, int]]:
@@ -80,7 +80,7 @@ def fuse_shortcut(node: Node, users: Users) -> bool:
         return False
     if not _is_plain_linear(shortcut) or "extras" in main.args:
         return False
-    bias = Weight.of("add", _bias(main), _bias(shortcut))
+    bias = WeightRecipe.of("add", _bias(main), _bias(shortcut))
     return _absorb(
         node, main, bias=bias, extras=[shortcut.args["x"]], extra_weights=[shortcut.args["weight"]]
     )
@@ -97,19 +97,19 @@ def fuse_residual(node: Node, users: Users) -> bool:
 
 
 def fold_layer_norm(node: Node, users: Users) -> bool:
-    """W (g x + b) = (W g) x + W b: the next product takes over the scale and shift."""
+    """W (g x + b) = (W g) x + W b: the next GEMM takes over the scale and shift."""
     if node.op != "linear" or not _is_private(norm := node.args["x"], "layer_norm", users):
         return False
     if not norm.args.keys() >= {"weight", "bias"}:
         return False
-    weight, shift = node.args["weight"], Weight.of("matmul", node.args["weight"], norm.args.pop("bias"))
-    node.args["weight"] = Weight.of("multiply", weight, norm.args.pop("weight"))
-    node.args["bias"] = Weight.of("add", shift, node.args["bias"]) if "bias" in node.args else shift
+    weight, shift = node.args["weight"], WeightRecipe.of("matmul", node.args["weight"], norm.args.pop("bias"))
+    node.args["weight"] = WeightRecipe.of("multiply", weight, norm.args.pop("weight"))
+    node.args["bias"] = WeightRecipe.of("add", shift, node.args["bias"]) if "bias" in node.args else shift
     return True
 
 
 def merge_linears(node: Node, users: Users) -> bool:
-    """P (W x + b + r) = (P W) x + P b + P r: one product for the feed-forward's output and `proj_out`."""
+    """P (W x + b + r) = (P W) x + P b + P r: one GEMM for the feed-forward's output and `proj_out`."""
     if node.op != "linear" or not _is_private(inner := node.args["x"], "linear", users):
         return False
     if node.args.keys() - PLAIN - {"residual"} or inner.args.keys() - PLAIN != {"residual"}:
@@ -119,8 +119,8 @@ def merge_linears(node: Node, users: Users) -> bool:
     outer = node.args["weight"]
     node.args.update(
         x=inner.args["x"],
-        weight=Weight.of("matmul", outer, inner.args["weight"]),
-        bias=Weight.of("add", Weight.of("matmul", outer, _bias(inner)), _bias(node)),
+        weight=WeightRecipe.of("matmul", outer, inner.args["weight"]),
+        bias=WeightRecipe.of("add", WeightRecipe.of("matmul", outer, _bias(inner)), _bias(node)),
         extras=[inner.args["residual"]],
         extra_weights=[outer],
     )
@@ -135,7 +135,9 @@ def read_concat_in_place(node: Node, users: Users) -> bool:
     node.args[name] = list(joined.operands)
     if name == "extras":
         (weight,) = node.args["extra_weights"]
-        node.args["extra_weights"] = [Weight.of("columns", weight, *span) for span in _spans(joined.operands)]
+        node.args["extra_weights"] = [
+            WeightRecipe.of("columns", weight, *span) for span in _spans(joined.operands)
+        ]
     return True
 
 
@@ -145,22 +147,22 @@ def fold_upsampling(node: Node, users: Users) -> bool:
         return False
     if not _is_private(small := node.args["x"], "upsample", users) or small.shape[1:3] != node.shape[1:3]:
         return False
-    weight = Weight.of("upsample_taps", node.args["weight"], 3 if "like" in small.args else 2)
+    weight = WeightRecipe.of("upsample_taps", node.args["weight"], 3 if "like" in small.args else 2)
     node.become("upsample_conv", **small.args, weight=weight, bias=_bias(node))
     return True
 
 
 def pack_projections(program: Program) -> None:
-    """Products of one input become one: Q, K and V; every prompt key and value; every time projection."""
+    """GEMMs of one input become one: Q, K and V; every prompt key and value; every time projection."""
     siblings: dict[Node, list[Node]] = defaultdict(list)
     for node in filter(_is_plain_linear, program.nodes()):
         siblings[node.args["x"]].append(node)
     for x, nodes in siblings.items():
         if len(nodes) < 2:
             continue
-        args = {"x": x, "weight": Weight.of("stack", *(node.args["weight"] for node in nodes))}
+        args = {"x": x, "weight": WeightRecipe.of("stack", *(node.args["weight"] for node in nodes))}
         if any("bias" in node.args for node in nodes):
-            args["bias"] = Weight.of("stack", *map(_bias, nodes))
+            args["bias"] = WeightRecipe.of("stack", *map(_bias, nodes))
         packed = Node("linear", args, (*x.shape[:-1], sum(node.width for node in nodes)), nodes[0].origin)
         for node, (start, stop) in zip(nodes, _spans(nodes), strict=True):
             node.become("channels", x=packed, start=start, stop=stop)

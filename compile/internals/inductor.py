@@ -8,7 +8,7 @@ import torch
 from torch._inductor import cpp_builder, ir, lowering, mkldnn_ir
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
-from ait_diffusion.runtime.patching import patched
+from ait_diffusion.runtime.utils.patching import patched
 
 
 def aot_compile(
@@ -26,11 +26,11 @@ def declaring_every_array() -> Iterator[None]:
     """Up to torch 2.14, Inductor remembers where it declared an array of sizes by the `id` of a short-lived
     object. Python reuses such ids, so now and then the C++ names an array that is not in scope.
     """
-    stock = CppWrapperCpu.codegen_int_array_var
+    original = CppWrapperCpu.codegen_int_array_var
     alive: dict[Any, Any] = {}
 
     def declare(wrapper: Any, array: str, writeline: Any, *args: Any, **named: Any) -> str:
-        return stock(wrapper, array, alive.setdefault(writeline, writeline), *args, **named)
+        return original(wrapper, array, alive.setdefault(writeline, writeline), *args, **named)
 
     with patched(CppWrapperCpu, "codegen_int_array_var", declare):
         yield
@@ -43,13 +43,13 @@ def _lower_onednn_linear(*args: Any) -> Any:
 
 @contextmanager
 def lowered_by(operator: Any, lower: Callable[..., Any]) -> Iterator[None]:
-    stock = lowering.lowerings.get(operator)
+    original = lowering.lowerings.get(operator)
     lowering.lowerings[operator] = lower
     try:
         yield
     finally:
-        if stock:
-            lowering.lowerings[operator] = stock
+        if original:
+            lowering.lowerings[operator] = original
         else:
             del lowering.lowerings[operator]
 
@@ -57,10 +57,10 @@ def lowered_by(operator: Any, lower: Callable[..., Any]) -> Iterator[None]:
 @contextmanager
 def portable_host_code() -> Iterator[None]:
     """Compile for any processor, not for this one. The first releases that we support have no setting."""
-    stock = cpp_builder._get_optimization_cflags
+    original = cpp_builder._get_optimization_cflags
 
     def portable_flags(*args: Any, **named: Any) -> tuple[list[str], list[str]]:
-        compiler, linker = stock(*args, **named)
+        compiler, linker = original(*args, **named)
         return [flag for flag in compiler if flag != "march=native"], linker
 
     with patched(cpp_builder, "_get_optimization_cflags", portable_flags):

@@ -11,18 +11,18 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import create_function_from_signature
 
-from ait_diffusion.runtime.patching import patched
+from ait_diffusion.runtime.utils.patching import patched
 
 # The JIT copies those of these settings that its release has into a kernel's options, and so its cache key.
 _KNOBS = ("instrumentation_mode", "fpsan_homomorphic_casts")
 
 
 def run_kernel(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    """Launch `kernel`, encoding each tensor descriptor with its `engine_box` in place of its block shape."""
-    stock = driver.make_tensordesc_arg
+    """Launch `kernel`, encoding each tensor descriptor with its `tma_box` in place of its block shape."""
+    original = driver.make_tensordesc_arg
 
     def encode(descriptor: Any, metadata: Any, *rest: Any) -> Any:
-        return stock(descriptor, metadata | {"block_size": descriptor.engine_box}, *rest)
+        return original(descriptor, metadata | {"block_size": descriptor.tma_box}, *rest)
 
     with patched(driver, "make_tensordesc_arg", encode):
         kernel[grid](**arguments)

@@ -29,21 +29,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ait_diffusion.compile.internals.inductor import lowered_by
 from ait_diffusion.compile.internals.triton_jit import renamed
 from ait_diffusion.compile.kernels.launch import OUTPUTS, Launch
-from ait_diffusion.compile.kernels.tiles import Tiled, plain
-from ait_diffusion.runtime.patching import patched
+from ait_diffusion.compile.kernels.tma import TmaTensor, unwrap
+from ait_diffusion.runtime.utils.patching import patched
 
 _traced: list[tuple[Launch, str]] = []  # A node holds its launch's index in this list.
 
 
 @contextmanager
-def embedding_launches() -> Iterator[Callable[[str, Launch], Tensor]]:
-    """Yield a stand-in for `launch.run()`, for graphs that are exported and compiled inside the block."""
+def lowering_launches() -> Iterator[Callable[[str, Launch], Tensor]]:
+    """Yield a replacement for `launch.run()`, for graphs that are exported and compiled inside the block."""
     with ExitStack() as stack:
         stack.callback(_traced.clear)
         stack.enter_context(lowered_by(_launch_operator(), _lower))
         for owner, name, replacement in _patches():
             stack.enter_context(patched(owner, name, replacement))
-        yield _embed
+        yield _trace_launch
 
 
 @cache
@@ -59,7 +59,7 @@ def _launch_operator() -> Any:
 
 
 def _inputs(launch: Launch) -> dict[str, Tensor]:
-    tensors = {name: plain(value) for name, value in launch.args.items() if name not in OUTPUTS}
+    tensors = {name: unwrap(value) for name, value in launch.args.items() if name not in OUTPUTS}
     return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
 
 
@@ -67,16 +67,16 @@ def _sizes(launch: Launch) -> dict[str, torch.SymInt]:
     return {name: value for name, value in launch.args.items() if isinstance(value, torch.SymInt)}
 
 
-def _embed(label: str, launch: Launch) -> Tensor:
+def _trace_launch(label: str, launch: Launch) -> Tensor:
     _traced.append((launch, label))
-    sizes = [*(*launch.programs, 1, 1)[:3], *_sizes(launch).values()]
+    sizes = [*(*launch.grid, 1, 1)[:3], *_sizes(launch).values()]
     return _launch_operator()(len(_traced) - 1, list(_inputs(launch).values()), sizes, launch.out.shape)
 
 
 @cache
-def _configured(kernel: Any, label: str, warps: int, stages: int) -> Any:
+def _configured(kernel: Any, label: str, num_warps: int, num_stages: int) -> Any:
     """`kernel` with one configuration, under a name that tells a profiler's reader what it computes."""
-    config = triton.Config({}, num_warps=warps, num_stages=stages)
+    config = triton.Config({}, num_warps=num_warps, num_stages=num_stages)
     return triton.autotune([config], key=[])(renamed(kernel, f"{kernel.__name__}__{label}"))
 
 
@@ -90,28 +90,28 @@ def _lower(number: int, tensors: list[Any], sizes: list[Any], shape: list[Any]) 
     ):
         laid_out = ir.ExternKernel.require_exact_strides(tensor, node.meta["val"].stride())
         args[name] = laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
-    tiled = {name: value for name, value in launch.args.items() if isinstance(value, Tiled)}
-    kernel = _configured(launch.kernel, label, launch.warps, launch.stages)
+    tma_tensors = {name: value for name, value in launch.args.items() if isinstance(value, TmaTensor)}
+    kernel = _configured(launch.kernel, label, launch.num_warps, launch.num_stages)
     settings: dict[str, Any] = {
         "kernel_idx": wrap.kernel_side_table.add_kernel(kernel),
         "grid": [sizes[:3]],
-        "tma_descriptor_metadata": {name: _descriptor_metadata(value) for name, value in tiled.items()},
+        "tma_descriptor_metadata": {name: _descriptor_metadata(value) for name, value in tma_tensors.items()},
         "kernel_args": args,
     }
     if "launch_kwargs" in inspect.signature(ir.UserDefinedTritonKernel).parameters:  # From torch 2.14 on.
         settings["launch_kwargs"] = ()
     ir.TMADescriptor._CACHE.clear()  # It would take descriptors of different boxes for the same.
     call = ir.UserDefinedTritonKernel(**settings)
-    for name, value in tiled.items():
-        call.kwargs[name].engine_box = value.engine_box
+    for name, value in tma_tensors.items():
+        call.kwargs[name].tma_box = value.tma_box
     return out
 
 
-def _descriptor_metadata(tiled: Tiled) -> Any:
+def _descriptor_metadata(tensor: TmaTensor) -> Any:
     create: Any = wrap.create_tma_stable_metadata
     if "descriptor_class" in inspect.signature(create).parameters:  # From torch 2.16 on.
-        return create(tiled.kernel_block, TensorDescriptor.__module__, TensorDescriptor.__name__)
-    return create(tiled.kernel_block)
+        return create(tensor.block_shape, TensorDescriptor.__module__, TensorDescriptor.__name__)
+    return create(tensor.block_shape)
 
 
 def _written(kernel: Any, args: dict[str, Any], _: Any) -> list[str]:
@@ -126,11 +126,11 @@ def _accessed(kernel: Any, args: dict[str, Any], _: Any) -> Any:
 
 def _patches() -> Iterator[tuple[object, str, Callable[..., Any]]]:
     """What Inductor has no setting for: the owner of each function, its name, and what replaces it."""
-    stock_run = CachingAutotuner.run
+    original_run = CachingAutotuner.run
 
     def save_without_running(kernel: Any, *args: Any, stream: Any, **named: Any) -> Any:
         if not kernel.custom_kernel:
-            return stock_run(kernel, *args, stream=stream, **named)
+            return original_run(kernel, *args, stream=stream, **named)
         if not kernel.launchers:
             kernel.precompile()
         return kernel.save_gpu_kernel(stream, kernel.launchers[0])
@@ -145,24 +145,24 @@ def _patches() -> Iterator[tuple[object, str, Callable[..., Any]]]:
     else:
         yield wrap, "identify_mutated_tensors", _written
 
-    stock_descriptor: Any = CppWrapperGpu._generate_stable_tma_descriptor
+    original_descriptor: Any = CppWrapperGpu._generate_stable_tma_descriptor
 
     def descriptor_in_cpp(wrapper: Any, descriptor: Any) -> None:
         with (
             # Inductor formats sizes as Python, whose // starts a comment in C++.
             patched(sympy.Expr, "__format__", lambda n, _: str(n) if n.is_Atom else cexpr(n)),
-            patched(descriptor, "block_shape", descriptor.engine_box),
+            patched(descriptor, "block_shape", descriptor.tma_box),
         ):
-            stock_descriptor(wrapper, descriptor)
+            original_descriptor(wrapper, descriptor)
 
     yield CppWrapperGpu, "_generate_stable_tma_descriptor", descriptor_in_cpp
 
     # From torch 2.15 on, a launch overwrites that box with the one that the kernel was compiled for.
-    if stock_encoding := getattr(DeferredTritonCallWrapper, "_generate_tma_descriptor_initializers", None):
+    if original_encoding := getattr(DeferredTritonCallWrapper, "_generate_tma_descriptor_initializers", None):
 
         def encode_keeping_box(wrapper: Any, code: Any, *args: Any) -> None:
             lines: list[str] = []
-            stock_encoding(wrapper, SimpleNamespace(writeline=lines.append), *args)
+            original_encoding(wrapper, SimpleNamespace(writeline=lines.append), *args)
             code.writelines([line for line in lines if ".block_shape[" not in line])
 
         yield DeferredTritonCallWrapper, "_generate_tma_descriptor_initializers", encode_keeping_box

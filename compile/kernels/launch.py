@@ -12,55 +12,60 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ait_diffusion.compile.internals import triton_jit
-from ait_diffusion.compile.kernels.tiles import Tiled, plain
+from ait_diffusion.compile.kernels.tma import TmaTensor, unwrap
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     capability: int  # 90 for an H100.
-    processors: int
-    shared_memory: int  # Bytes that one block may have.
+    num_sms: int
+    shared_memory: int  # Bytes that one thread block may have.
 
     @property
-    def hopper(self) -> bool:
-        """Whether it has the tensor copy engine and dependent launch, as later GPUs do too."""
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch, with which a kernel starts while the one before it still runs."""
         return self.capability >= 90
 
 
-OUTPUTS = ("out", "out2")  # The one tensor that a kernel writes, and the same in blocks of another size.
+# The one tensor that a kernel writes, and a second TMA descriptor of it with another box.
+OUTPUTS = ("out_ptr", "out_tail_ptr")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel writes only its OUTPUTS. Its name starts with `runtime.cuda_graph.OVERLAP_MARK`."""
+    """A kernel writes only its OUTPUTS, and its name starts with `cuda_graph.PDL_KERNEL_PREFIX`."""
 
     kernel: Any
-    programs: tuple[Any, ...]
-    warps: int
-    stages: int
+    grid: tuple[Any, ...]
+    num_warps: int
+    num_stages: int
     args: dict[str, Any]
 
     def arguments(self) -> dict[str, Any]:
-        described = {
-            name: value.descriptor() for name, value in self.args.items() if isinstance(value, Tiled)
+        descriptors = {
+            name: value.descriptor() for name, value in self.args.items() if isinstance(value, TmaTensor)
         }
-        return self.args | described | {"num_warps": self.warps, "num_stages": self.stages}
+        return self.args | descriptors | {"num_warps": self.num_warps, "num_stages": self.num_stages}
 
     @property
     def out(self) -> Tensor:
-        return plain(self.args["out"])
+        return unwrap(self.args["out_ptr"])
 
     def run(self) -> Tensor:
-        triton_jit.run_kernel(self.kernel, self.programs, self.arguments())
+        triton_jit.run_kernel(self.kernel, self.grid, self.arguments())
         return self.out
 
 
 _launcher: ContextVar[Callable[[Launch], Tensor]] = ContextVar("launcher", default=Launch.run)
 
 
-def launch(kernel: Any, programs: tuple[Any, ...], warps: int, stages: int, /, **args: Any) -> Tensor:
-    """The result, to be used in place of `args["out"]`: a tracer returns another tensor."""
-    return _launcher.get()(Launch(kernel, programs, warps, stages, args))
+def launch(kernel: Any, grid: tuple[Any, ...], *, num_warps: int, num_stages: int = 1, **args: Any) -> Tensor:
+    """Use the result in place of `args["out_ptr"]`: a tracer returns another tensor."""
+    return _launcher.get()(Launch(kernel, grid, num_warps, num_stages, args))
 
 
 @contextmanager
@@ -76,23 +81,23 @@ def record(function: Callable[..., object], **args: Any) -> list[Launch]:
     """The launches that `function(**args)` would make."""
     launches: list[Launch] = []
 
-    def note(launch: Launch) -> Tensor:
+    def append(launch: Launch) -> Tensor:
         launches.append(launch)
         return launch.out
 
-    with launching_with(note):
+    with launching_with(append):
         function(**args)
     return launches
 
 
 def ceil_div(size: Any, block: int) -> Any:
-    """For symbolic sizes too."""
+    """`triton.cdiv`, for symbolic sizes too."""
     return (size + block - 1) // block
 
 
 @triton.jit
-def await_inputs(HOPPER: tl.constexpr):
-    """Every program calls this before it touches memory: the kernel before it may still be running."""
-    if HOPPER:
+def pdl_wait(USE_PDL: tl.constexpr):
+    """Every program calls this before it touches global memory: the previous kernel may still be running."""
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -9,46 +9,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ait_diffusion.compile.kernels.launch import Gpu, await_inputs, ceil_div, launch
+from ait_diffusion.compile.kernels.launch import GpuSpec, ceil_div, launch, pdl_wait
+
+# Elements per program, num_warps
+BLOCKS = ((2048, 4), (2048, 1), (4096, 2), (8192, 4))
 
 
 @triton.jit(do_not_specialize=["M"])
 def aitd_layer_norm(
-    out, x, weight, bias, M,
-    C: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr, HOPPER: tl.constexpr,
+    out_ptr, x_ptr,  # [M, C]
+    weight_ptr, bias_ptr,  # [C] or None
+    M,
+    C: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr, EPS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SLOTS)[None, :]
-    mask = (rows < M) & (channels < C)
-    await_inputs(HOPPER)
-    y = tl.load(x + rows * C + channels, mask, 0).to(tl.float32)
-    y = tl.where(mask, y - tl.sum(y, 1, keep_dims=True) / C, 0)
-    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / C + EPS)
-    if weight is not None:
-        y *= tl.load(weight + channels, channels < C).to(tl.float32)
-    if bias is not None:
-        y += tl.load(bias + channels, channels < C).to(tl.float32)
-    tl.store(out + rows * C + channels, y, mask)
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_c = tl.arange(0, BLOCK_C)[None, :]
+    mask = (offs_m < M) & (offs_c < C)
+    pdl_wait(USE_PDL)
+    x = tl.load(x_ptr + offs_m * C + offs_c, mask=mask, other=0).to(tl.float32)
+    mean = tl.sum(x, 1, keep_dims=True) / C
+    centered = tl.where(mask, x - mean, 0)
+    variance = tl.sum(centered * centered, 1, keep_dims=True) / C
+    y = centered * tl.rsqrt(variance + EPS)
+    if weight_ptr is not None:
+        y *= tl.load(weight_ptr + offs_c, mask=offs_c < C).to(tl.float32)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + offs_c, mask=offs_c < C).to(tl.float32)
+    tl.store(out_ptr + offs_m * C + offs_c, y, mask=mask)
 
 
 @dataclass(frozen=True)
-class LayerNorm:
-    gpu: Gpu
-    rows: int
-    warps: int
+class LayerNormConfig:
+    gpu: GpuSpec
+    block_m: int
+    num_warps: int
 
     kind = "triton"
 
     def __call__(
         self, x: Tensor, eps: float, weight: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        out, rows, width = x.new_empty(x.shape), math.prod(x.shape[:-1]), x.shape[-1]
+        m, channels = math.prod(x.shape[:-1]), x.shape[-1]
         return launch(
-            aitd_layer_norm, (ceil_div(rows, self.rows),), self.warps, 1,
-            out=out, x=x.contiguous(), weight=weight, bias=bias, M=rows,
-            C=width, SLOTS=triton.next_power_of_2(width), ROWS=self.rows, EPS=eps, HOPPER=self.gpu.hopper,
+            aitd_layer_norm, (ceil_div(m, self.block_m),), num_warps=self.num_warps,
+            out_ptr=x.new_empty(x.shape), x_ptr=x.contiguous(), weight_ptr=weight, bias_ptr=bias,
+            M=m, C=channels, BLOCK_M=self.block_m, BLOCK_C=triton.next_power_of_2(channels),
+            EPS=eps, USE_PDL=self.gpu.has_pdl,
         )  # fmt: skip
 
 
-def candidates(gpu: Gpu, x: Tensor, **_: Any) -> Iterator[LayerNorm]:
-    for elements, warps in ((2048, 4), (2048, 1), (4096, 2), (8192, 4)):
-        yield LayerNorm(gpu, max(1, elements // triton.next_power_of_2(x.shape[-1])), warps)
+def candidates(gpu: GpuSpec, x: Tensor, **_: Any) -> Iterator[LayerNormConfig]:
+    for elements, num_warps in BLOCKS:
+        yield LayerNormConfig(gpu, max(1, elements // triton.next_power_of_2(x.shape[-1])), num_warps)

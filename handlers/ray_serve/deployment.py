@@ -17,12 +17,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ait_diffusion.handlers import metrics, protocol
-from ait_diffusion.handlers.payload import check_name
+from ait_diffusion.handlers.packaging import check_name
 from ait_diffusion.handlers.ports import LOOPBACK
 from ait_diffusion.handlers.protocol import HttpRequest, Reply, Result, Ticket
 from ait_diffusion.handlers.ray_serve import openai_images
-from ait_diffusion.handlers.supervisor import Supervisor
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.handlers.service.supervisor import Supervisor
+from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
 from ait_diffusion.runtime.options import Options
 
@@ -67,7 +67,7 @@ class Replica:
         try:
             values = protocol.read_body(await _body(http), http.headers.get("content-type", ""))
             if http.url.path == OPENAI_PATH:
-                return _response(openai_images.reply(await self._draw(openai_images.read(values))))
+                return _response(openai_images.reply(await self._generate(openai_images.read(values))))
             if http.url.query:
                 raise RequestError("options in the URL are not read", fix=protocol.HOW_TO_SEND)
             request = HttpRequest.parse(values)
@@ -75,7 +75,7 @@ class Replica:
             metrics.record_error(self._record, error)
             return _response(protocol.failure(error))
         if not request.stream:
-            return _response(protocol.reply(request, await self._draw(request)))
+            return _response(protocol.reply(request, await self._generate(request)))
         ticket = self._service.submit(request)
         try:
             while not (ticket.done() or ticket.progress[0]):  # so that a refusal keeps its status
@@ -95,7 +95,7 @@ class Replica:
         if hasattr(self, "_service"):
             self._service.close()
 
-    async def _draw(self, options: Options) -> Result | BaseException:
+    async def _generate(self, options: Options) -> Result | BaseException:
         ticket = self._service.submit(options)
         with suppress(AitDiffusionError):
             await asyncio.wrap_future(ticket)  # Ray cancels this, and so the ticket, when the client leaves

@@ -8,11 +8,11 @@ import secrets
 from contextlib import ExitStack
 from typing import Self
 
-from ait_diffusion.handlers.payload import check_name
+from ait_diffusion.handlers.packaging import check_name
 from ait_diffusion.handlers.ports import LOOPBACK, free_ports
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError
-from ait_diffusion.runtime.patching import patched
+from ait_diffusion.runtime.utils.patching import patched
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",

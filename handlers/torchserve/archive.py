@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ait_diffusion.handlers.payload import Files, check_name, payload, write_folder
+from ait_diffusion.handlers.packaging import Files, check_name, payload, write_folder
 from ait_diffusion.handlers.protocol import MAX_BODY_BYTES
 from ait_diffusion.handlers.torchserve import entry
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.errors import BundleError, RequestError
-from ait_diffusion.runtime.manifest import Manifest
 from ait_diffusion.runtime.paths import MANIFEST
 
 ARCHIVE_MANIFEST = "MAR-INF/MANIFEST.json"

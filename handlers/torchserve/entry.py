@@ -14,7 +14,7 @@ ERROR_FILE = "AIT_DIFFUSION_ERROR_FILE"
 VISIBLE_DEVICES = "AIT_DIFFUSION_VISIBLE_DEVICES"
 
 
-class Entry:
+class TorchServeEntry:
     def initialize(self, context: Any) -> None:
         sys.path.insert(0, context.system_properties["model_dir"])  # the archive's code, not the host's
         if VISIBLE_DEVICES in os.environ:

@@ -17,7 +17,7 @@ from ts.metrics.metric_type_enum import MetricTypes
 
 from ait_diffusion.handlers import metrics, protocol
 from ait_diffusion.handlers.protocol import HttpRequest, Reply, Ticket
-from ait_diffusion.handlers.service import Service
+from ait_diffusion.handlers.service.service import Service
 from ait_diffusion.handlers.torchserve import frontend
 
 # New requests come only with a call, so a call lasts at most a few times what the last one cost.

@@ -16,11 +16,11 @@ from typing import Any, Self
 import httpx
 import psutil
 
-from ait_diffusion.handlers.payload import check_name, write_folder
+from ait_diffusion.handlers.packaging import check_name, write_folder
 from ait_diffusion.handlers.ports import LOOPBACK, free_ports
 from ait_diffusion.handlers.torchserve import archive, entry
 from ait_diffusion.runtime import paths
-from ait_diffusion.runtime.bundle import Bundle
+from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError
 
 INSTALL = "pip install '.[serve]' in the ait-diffusion checkout"

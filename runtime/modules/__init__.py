@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ait_diffusion.runtime.manifest import ModuleSpec
+from ait_diffusion.runtime.bundle.manifest import ModuleSpec
 from ait_diffusion.runtime.modules.aitemplate import AITemplateModule
 from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.modules.inductor import InductorModule

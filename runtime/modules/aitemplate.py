@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ait_diffusion.runtime.bundle.manifest import ModuleSpec, TensorSpec
 from ait_diffusion.runtime.errors import BundleError, ModuleError
-from ait_diffusion.runtime.manifest import ModuleSpec, TensorSpec
 from ait_diffusion.runtime.modules.base import Module
 
 DTYPES = {"float16": 1, "float32": 2, "int32": 3, "int64": 4, "bfloat16": 6}

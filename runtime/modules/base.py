@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ait_diffusion.runtime.bundle.manifest import ModuleSpec, TensorSpec
 from ait_diffusion.runtime.errors import BundleError, ModuleError
-from ait_diffusion.runtime.manifest import ModuleSpec, TensorSpec
 
 ALIGNMENT = 16  # Bytes. GPU kernels read in vectors of this size.
 
@@ -28,11 +28,16 @@ class Module(ABC):
         self.weights = {key: tensors[key] for key in spec.weights}
 
     def __call__(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self._run(inputs, self.measure(inputs))
+        return self._run(inputs, self.infer_dims(inputs))
 
-    def measure(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
+    def infer_dims(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
         """The size of each named dimension, or a ModuleError if the module cannot take `inputs`."""
         return self._check(self.spec.inputs, inputs)
+
+    def weight_from(self, parameter: str) -> Tensor:
+        """The weight whose recipe starts with the checkpoint parameter whose name ends in `parameter`."""
+        suffix = parameter.replace(".", "_")
+        return next(weight for name, weight in self.weights.items() if name.endswith(suffix))
 
     @abstractmethod
     def _run(self, inputs: Mapping[str, Tensor], dims: Mapping[str, int]) -> dict[str, Tensor]: ...
@@ -56,11 +61,9 @@ class Module(ABC):
             return f"is {tensor.dtype}, and must be {spec.dtype}"
         if tensor.ndim != len(spec.shape):
             return f"has shape {list(tensor.shape)}, and must be {spec.shape}"
-        for axis, size in zip(spec.shape, tensor.shape, strict=True):
-            if isinstance(axis, str):
-                factor, _, name = axis.rpartition("*")
-                if dims.setdefault(name, size // int(factor or 1)) not in self.spec.dims[name]:
-                    return f"has {name} {dims[name]}, outside the built range {self.spec.dims[name]}"
+        for (factor, dim), size in zip(spec.axes, tensor.shape, strict=True):
+            if dim and dims.setdefault(dim, size // factor) not in self.spec.dims[dim]:
+                return f"has {dim} {dims[dim]}, outside the built range {self.spec.dims[dim]}"
         if tensor.shape != spec.size(dims):
             return f"has shape {list(tensor.shape)}, and must be {spec.shape} = {list(spec.size(dims))}"
         if not tensor.is_contiguous():

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ait_diffusion.runtime.bundle.manifest import ModuleSpec
 from ait_diffusion.runtime.errors import BundleError
-from ait_diffusion.runtime.manifest import ModuleSpec
 from ait_diffusion.runtime.modules.base import Module
 
 

@@ -13,7 +13,7 @@ from aitemplate.compiler import transform
 from ait_diffusion.compile.backends.aitemplate import pointwise
 from ait_diffusion.compile.backends.aitemplate.kernels import NAME, Kernel, registered
 from ait_diffusion.compile.backends.aitemplate.lower import Lowering, Step
-from ait_diffusion.compile.backends.aitemplate.tune import Problem
+from ait_diffusion.compile.backends.aitemplate.tune import ConvProblem
 
 _SUFFIX = "_ait_diffusion"  # AITemplate looks an operator's host code up under its kind and this.
 _SOURCE = Template("""
@@ -85,7 +85,7 @@ def _bind(step: Step, kernel: Kernel | None, number: int) -> None:
         registry.BACKEND_FUNCTIONS[f"cuda.{kind}.{part}{_SUFFIX}"] = lambda attrs, key=key, **_: attrs[key]
 
 
-def write_container(lowering: Lowering, convs: Mapping[Problem, Kernel], folder: Path) -> Path:
+def write_container(lowering: Lowering, convs: Mapping[ConvProblem, Kernel], folder: Path) -> Path:
     """Write the container's source, and the headers that it includes, into `folder`."""
     graph: dict[Any, None] = {}
     # In the Program's order, in which every size is set before it is read.
@@ -94,7 +94,7 @@ def write_container(lowering: Lowering, convs: Mapping[Problem, Kernel], folder:
     tensors = list(graph)
     transform.name_graph(tensors)
     for number, step in enumerate(lowering.steps):
-        _bind(step, convs[step.kernel] if isinstance(step.kernel, Problem) else step.kernel, number)
+        _bind(step, convs[step.kernel] if isinstance(step.kernel, ConvProblem) else step.kernel, number)
     transform.mark_param_tensor(tensors)
     transform.mark_special_views(tensors)
     transform.constant_folding([], str(folder), "")  # Weights are folded already, but its header must exist.

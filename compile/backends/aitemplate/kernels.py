@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ait_diffusion.compile.aitemplate_install import INSTALL
+from ait_diffusion.compile.backends.aitemplate.install import INSTALL
 from ait_diffusion.runtime.errors import BuildError
 
 NAME = "KERNEL_NAME"  # Stands for a function's name until its source is complete.
@@ -66,7 +66,7 @@ def _edit(source: str, edits: dict[str, str]) -> str:
 
 def _generate(op: Any, edits: dict[str, str], label: str = "") -> Kernel:
     kind = op._attrs["op"]
-    op._attrs["name"] = NAME + "_swish" * ("swish" in kind)  # Group norm looks for the word in its name.
+    op._attrs["name"] = f"{NAME}_swish" if "swish" in kind else NAME  # Group norm looks for that word.
     texts = _edit(op.gen_function(), edits), registered(kind, "func_decl")(op._attrs)
     return Kernel.of(kind + label, *(text.replace(op._attrs["name"], NAME) for text in texts))
 
@@ -74,8 +74,11 @@ def _generate(op: Any, edits: dict[str, str], label: str = "") -> Kernel:
 def conv_op(x: Any, weight: Any, bias: Any, residual: Any, stride: int, padding: int) -> tuple[Any, Any]:
     from aitemplate.compiler import ops
 
-    op = (ops.conv2d_bias if residual is None else ops.conv2d_bias_add)(stride, padding)
-    return op, op(x, weight, bias, *[residual] * (residual is not None))
+    if residual is None:
+        op = ops.conv2d_bias(stride, padding)
+        return op, op(x, weight, bias)
+    op = ops.conv2d_bias_add(stride, padding)
+    return op, op(x, weight, bias, residual)
 
 
 @cache

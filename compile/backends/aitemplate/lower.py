@@ -1,4 +1,4 @@
-"""An adapted Program as an AITemplate graph, in which every activation has four axes."""
+"""A legalized Program as an AITemplate graph, in which every activation has four axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ from aitemplate.compiler.base import IntImm, IntVar, Operator, Tensor
 
 from ait_diffusion.compile.backends.aitemplate import kernels, pointwise
 from ait_diffusion.compile.backends.aitemplate.kernels import NAME, Kernel
-from ait_diffusion.compile.backends.aitemplate.primitives import ACTIVATIONS, VECTOR
-from ait_diffusion.compile.backends.aitemplate.tune import Problem
+from ait_diffusion.compile.backends.aitemplate.legalize import ACTIVATIONS, VECTOR
+from ait_diffusion.compile.backends.aitemplate.tune import ConvProblem
 from ait_diffusion.compile.graph.program import Node, Program
+from ait_diffusion.runtime.bundle.manifest import Interface, TensorSpec
 from ait_diffusion.runtime.errors import BuildError
-from ait_diffusion.runtime.manifest import Interface, TensorSpec
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index with 32 bits.
 
@@ -27,7 +27,7 @@ class Step:
 
     op: Any
     node: Node
-    kernel: Kernel | Problem | None  # A convolution's is chosen by tuning, and a view has none.
+    kernel: Kernel | ConvProblem | None  # A convolution's is chosen by tuning, and a view has none.
     call: str | None = None  # By default AITemplate writes it.
     condition: str = "true"
 
@@ -82,13 +82,12 @@ def _size(dim: Any) -> str:
 
 
 class Lowering:
-    """Has one method for each op of an adapted Program, under that op's name."""
+    """Has one method for each op of a legalized Program, under that op's name."""
 
     def __init__(self, program: Program, interface: Interface, native: Mapping[str, int]) -> None:
         self.steps: list[Step] = []
-        self.index_limits: dict[
-            str, int | str
-        ] = {}  # For each input of indices, the rows that it picks from.
+        # For each input of indices, the rows that it picks from.
+        self.index_limits: dict[str, int | str] = {}
         self._dense: dict[tuple[str, int, int], Any] = {}
         self._count = 0
         self._dtype = next(iter(interface.outputs.values())).dtype
@@ -115,11 +114,13 @@ class Lowering:
 
     def _input(self, name: str, spec: TensorSpec) -> Value:
         shape = []
-        for axis in spec.shape:
-            factor, _, dim = str(axis).rpartition("*")
-            shape.append(IntImm(axis) if isinstance(axis, int) else self._dims[dim])
-            if factor:  # Any input may be the only one that gives this dimension.
-                shape[-1] = shape[-1] * int(factor)
+        for factor, dim in spec.axes:
+            if not dim:
+                shape.append(IntImm(factor))
+            elif factor == 1:
+                shape.append(self._dims[dim])
+            else:  # Any input may be the only one that gives this dimension.
+                shape.append(self._dims[dim] * factor)
         # Names become C++ members, where `time` or `image` might hide something.
         tensor = self._label(Tensor(shape, name=f"in_{name}", dtype=spec.dtype, is_input=True))
         pixels, width = (shape[:-1], shape[-1]) if spec.dtype == self._dtype else (shape, IntImm(1))
@@ -214,7 +215,7 @@ class Lowering:
         )
         sizes = tuple(map(self._native_size, x.pixels)), tuple(dim.value() for dim in weight.shape())
         self.steps.append(
-            Step(op, self._node, Problem(*sizes, stride, padding, residual is not None, self._dtype))
+            Step(op, self._node, ConvProblem(*sizes, stride, padding, residual is not None, self._dtype))
         )
         if only_if_odd:
             self.steps[-1].condition = " || ".join(f"{_size(dim)} % 2" for dim in only_if_odd.pixels[1:])

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ait_diffusion.compile import aitemplate_install as install
 from ait_diffusion.compile import cache
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.backends.aitemplate.kernels import Kernel
-from ait_diffusion.compile.diagnostics import explain
+from ait_diffusion.compile.backends.base import CompileTask
+from ait_diffusion.compile.orchestration.diagnostics import explain
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.errors import BuildError
 
@@ -28,7 +28,7 @@ def progress(stage: str, done: int, total: int) -> str:
 
 
 class Nvcc:
-    def __init__(self, task: Task, includes: Sequence[str]) -> None:
+    def __init__(self, task: CompileTask, includes: Sequence[str]) -> None:
         self.module, self.jobs, self.report = task.name, task.target.jobs, task.report
         architecture = task.target.architecture
         if int(architecture.removeprefix("sm_")) < 80:
@@ -97,7 +97,7 @@ class Nvcc:
 
     @contextmanager
     def _slot(self) -> Iterator[None]:
-        """One of `jobs` turns, which all builds on this machine share."""
+        """One of `jobs` slots, which all builds on this machine share."""
         locks = [FileLock(self._folder / f"job-{number}.lock") for number in range(self.jobs)]
         while True:
             for lock in locks:

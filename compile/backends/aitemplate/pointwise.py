@@ -68,7 +68,8 @@ LOADS = {
     "gather": """const int64_t row = *pixel<int64_t>(b, n, y, x);
   p = row >= 0 && row < a.n ? at(a, row, y, x, c) : fill(nanf(""));""",
     # `a` holds the 4 usual phases, and `b` the 5 of an odd size's last row and column.
-    "interleave": """const int i = y % 2 ? 1 : 2 * (y == out.h - 1), j = x % 2 ? 1 : 2 * (x == out.w - 1);
+    "interleave": """const int i = y % 2 ? 1 : (y == out.h - 1 ? 2 : 0);
+  const int j = x % 2 ? 1 : (x == out.w - 1 ? 2 : 0);
   const int row = (y + 1) / 2, column = (x + 1) / 2;
   p = i < 2 && j < 2 ? at(a, n, row, column, (2 * i + j) * out.c + c)
                      : at(b, n, row, column, (i < 2 ? i : 2 + j) * out.c + c);""",

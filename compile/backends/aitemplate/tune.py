@@ -6,30 +6,28 @@ very objects that a module will link are timed at the native size, so nothing is
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from string import Template
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ait_diffusion.compile import cache
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.autotune.choices import ChoiceCache
+from ait_diffusion.compile.autotune.timer import GraphTimer
+from ait_diffusion.compile.autotune.trial import Trial
 from ait_diffusion.compile.backends.aitemplate import kernels
 from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc, progress
-from ait_diffusion.compile.gpu_lock import gpu_lock
-from ait_diffusion.compile.graph import ops
-from ait_diffusion.compile.stock import exact_fp32
-from ait_diffusion.runtime import paths
-from ait_diffusion.runtime.cuda_graph import capture
+from ait_diffusion.compile.backends.base import CompileTask
+from ait_diffusion.compile.graph.signatures import OpSignature, TensorMeta
+from ait_diffusion.compile.orchestration.gpu_lock import gpu_lock
 from ait_diffusion.runtime.errors import BuildError
-from ait_diffusion.runtime.reference import relative_error
 
 LARGE, SMALL = "128x128_32x4", "64x64_64x5"  # Both fit in the shared memory of every supported GPU.
 TILES = (LARGE, SMALL, "128x256_64x3", "256x128_32x3", "256x64_32x4", "128x128_64x3", "128x64_64x3")
-LAUNCHES = 8  # Each with its own weights, which in a model never come from the cache.
 
 _PROBE = Template("""
 $declaration
@@ -49,7 +47,7 @@ const char* probe_$name(void** tensors, int64_t* d, int stride, int padding, cud
 
 
 @dataclass(frozen=True)
-class Problem:
+class ConvProblem:
     """A convolution at the size that it is tuned for."""
 
     pixels: tuple[int, ...]  # Batch, height and width of the input.
@@ -64,8 +62,29 @@ class Problem:
         """Problems of one form share their kernels."""
         return self.has_residual, self.dtype
 
+    @property
+    def signature(self) -> OpSignature:
+        def meta(*shape: int) -> TensorMeta:
+            return TensorMeta(shape, shape[-1], getattr(torch, self.dtype))
 
-def guess(problem: Problem) -> str:
+        (batch, *sides), (out_channels, *kernel_size, in_channels) = self.pixels, self.weight
+        out_sides = [
+            (side + 2 * self.padding - size) // self.stride + 1
+            for side, size in zip(sides, kernel_size, strict=True)
+        ]
+        out = meta(batch, *out_sides, out_channels)
+        args = {
+            "x": meta(*self.pixels, in_channels),
+            "weight": meta(*self.weight),
+            "bias": meta(out_channels),
+        }
+        residual = out if self.has_residual else None
+        return OpSignature(
+            "conv", args | {"stride": self.stride, "padding": self.padding, "residual": residual}, out
+        )
+
+
+def guess(problem: ConvProblem) -> str:
     """Without a GPU: large tiles where there are enough of them to occupy one."""
     outputs = math.prod(problem.pixels) // problem.stride**2 * problem.weight[0]
     return LARGE if outputs >= 100 * 128 * 128 and problem.weight[0] > 64 else SMALL
@@ -78,7 +97,7 @@ def _build_probes(forms: Iterable[tuple[bool, str]], nvcc: Nvcc, folder: Path) -
         _PROBE.substitute(
             name=kernel.name,
             declaration=kernel.declaration,
-            tensors=", ".join(f"tensors[{number}]" for number in range(4 + has_residual)),
+            tensors=", ".join(f"tensors[{number}]" for number in range(5 if has_residual else 4)),
         )
         for ((has_residual, _), _), kernel in candidates.items()
     )
@@ -91,46 +110,44 @@ def _build_probes(forms: Iterable[tuple[bool, str]], nvcc: Nvcc, folder: Path) -
     return probes
 
 
-def _milliseconds(run: Callable[[], object]) -> float:
-    graph, _ = capture(run)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    return min(before.elapsed_time(after) for before, after in pairwise(events))
+class _LaunchRefused(Exception):
+    """CUTLASS cannot run a tile on this problem or this GPU."""
 
 
-def fastest(problem: Problem, purpose: str, probes: Mapping[str, Any]) -> str:
-    """Time each tile of `probes` on the current stream."""
-
-    def draw(*size: int) -> torch.Tensor:
-        return torch.randn(size, device="cuda", dtype=getattr(torch, problem.dtype))
-
-    (batch, height, width), (outputs, rows, columns, inputs) = problem.pixels, problem.weight
-    x, bias = draw(*problem.pixels, inputs), draw(outputs)
-    weights = draw(LAUNCHES, *problem.weight).div_(math.sqrt(rows * columns * inputs))
-    with exact_fp32():
-        expected = ops.conv(x.float(), weights[0].float(), bias.float(), problem.stride, problem.padding)
-    y, residual = draw(*expected.shape), draw(*expected.shape)
-    expected = expected + residual if problem.has_residual else expected
-    sizes = (ctypes.c_int64 * 10)(batch, outputs, inputs, rows, columns, height, width)
+def _launch(
+    probe: Any,
+    out_shape: tuple[int, ...],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: int,
+    padding: int,
+    residual: Tensor | None,
+) -> Tensor:
+    out = x.new_empty(out_shape)
+    (batch, height, width, in_channels), (out_channels, rows, columns, _) = x.shape, weight.shape
+    tensors = [tensor.data_ptr() for tensor in (x, weight, out, bias, residual) if tensor is not None]
+    sizes = (ctypes.c_int64 * 10)(batch, out_channels, in_channels, rows, columns, height, width)
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    if refusal := probe((ctypes.c_void_p * 5)(*tensors), sizes, stride, padding, stream):
+        raise _LaunchRefused(refusal.decode(errors="replace"))
+    return out
 
-    def launch(probe: Any, weight: torch.Tensor) -> bytes | None:
-        tensors = (ctypes.c_void_p * 5)(*(tensor.data_ptr() for tensor in (x, weight, y, bias, residual)))
-        return probe(tensors, sizes, problem.stride, problem.padding, stream)
 
-    times, failures = {}, []
+def fastest(problem: ConvProblem, purpose: str, probes: Mapping[str, Any], timer: GraphTimer) -> str:
+    """Time each tile of `probes` on the current stream."""
+    signature = problem.signature
+    trial, times, failures = Trial(signature, "cuda"), {}, []
     for tile, probe in probes.items():
-        y.zero_()
-        if refusal := launch(probe, weights[0]):
-            failures.append(f"{tile}: {refusal.decode(errors='replace')}")
-        elif not (error := relative_error(y, expected)) <= torch.finfo(y.dtype).eps:
-            failures.append(f"{tile}: its relative error is {error:.1e}")
-        else:
-            times[tile] = _milliseconds(lambda probe=probe: [launch(probe, weight) for weight in weights])  # type: ignore[misc]
-    print(problem, {tile: f"{1000 * time / LAUNCHES:.1f} us" for tile, time in times.items()}, *failures)
+        candidate = partial(_launch, probe, signature.out.shape)
+        try:
+            if trial.matches(candidate):
+                times[tile] = trial.seconds(candidate, timer)
+            else:
+                failures.append(f"{tile}: it does not match the reference")
+        except _LaunchRefused as refusal:
+            failures.append(f"{tile}: {refusal}")
+    print(problem, {tile: f"{1e6 * seconds:.1f} us" for tile, seconds in times.items()}, *failures)
     if not times:
         raise no_kernel(purpose, failures)
     return min(times, key=times.__getitem__)
@@ -144,24 +161,22 @@ def no_kernel(purpose: str, failures: list[str]) -> BuildError:
     )
 
 
-def choose_tiles(problems: Mapping[Problem, str], task: Task, nvcc: Nvcc) -> dict[Problem, str]:
-    """A tile for each problem, which maps to the op that it is for. Profiles are kept in the cache."""
-    if not task.target.has_device:
+def choose_tiles(
+    problems: Mapping[ConvProblem, str], task: CompileTask, nvcc: Nvcc
+) -> dict[ConvProblem, str]:
+    """A tile for each problem, which maps to the op that it is for. Choices are kept on disk."""
+    if not task.target.device_present:
         return {problem: guess(problem) for problem in problems}
     device = task.target.device
-    folder = (
-        paths.cache()
-        / "aitemplate/profiles"
-        / cache.make_key(torch.cuda.get_device_name(device), nvcc.key, TILES)
-    )
-    files = {problem: folder / cache.make_key(problem) for problem in problems}
-    tiles = {problem: file.read_text(errors="replace") for problem, file in files.items() if file.exists()}
-    if missing := [problem for problem in problems if tiles.get(problem) not in TILES]:
+    tuned = ChoiceCache(device, nvcc.key, TILES)
+    tiles = {problem: tile for problem in problems if (tile := tuned.get(problem, TILES))}
+    if missing := [problem for problem in problems if problem not in tiles]:
         probes = _build_probes({problem.form for problem in missing}, nvcc, task.scratch)
         with gpu_lock(device), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+            timer = GraphTimer(device, pdl=False)
             for number, problem in enumerate(missing):
                 task.report(progress("profiling", number, len(missing)))
                 candidates = {tile: probes[problem.form, tile] for tile in TILES}
-                tiles[problem] = fastest(problem, problems[problem], candidates)
-                cache.write_atomically(files[problem], tiles[problem].encode())
+                tiles[problem] = fastest(problem, problems[problem], candidates, timer)
+                tuned.put(problem, tiles[problem])
     return tiles

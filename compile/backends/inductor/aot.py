@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ait_diffusion.compile.backends import Task
+from ait_diffusion.compile.backends.base import CompileTask
 from ait_diffusion.compile.graph.program import Call, Program
 from ait_diffusion.compile.internals.inductor import aot_compile
-from ait_diffusion.runtime.manifest import Interface, TensorSpec
+from ait_diffusion.runtime.bundle.manifest import Interface, TensorSpec
 
 
 class _Module(torch.nn.Module):
@@ -27,7 +27,7 @@ class _Module(torch.nn.Module):
         return tuple(output.contiguous() for output in outputs.values())
 
 
-def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
+def _export(task: CompileTask, call: Call) -> tuple[torch.export.ExportedProgram, list[Tensor]]:
     interface = task.interface
     varying = {name: span for name, span in interface.dims.items() if span.min < span.max}
     # An example size of 1 would be compiled in as a constant.
@@ -37,8 +37,9 @@ def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[
     }
 
     def dynamic(spec: TensorSpec) -> Mapping[int, Any]:
-        names = [str(axis).rpartition("*")[2] for axis in spec.shape]
-        return {number: torch.export.Dim.DYNAMIC for number, name in enumerate(names) if name in varying}
+        return {
+            index: torch.export.Dim.DYNAMIC for index, axis in enumerate(spec.axes) if axis.dim in varying
+        }
 
     specs = [*interface.inputs.values(), *interface.weights.values()]
     # Only shapes are read, and memory that is never written is never really allocated on the host.
@@ -51,12 +52,12 @@ def _export(task: Task, call: Call) -> tuple[torch.export.ExportedProgram, list[
     return torch.export.export(module, (examples,), dynamic_shapes=shapes, strict=False), examples
 
 
-def compile_program(task: Task, library: Path, call: Call, options: Mapping[str, Any]) -> None:
+def compile_program(task: CompileTask, library: Path, call: Call, options: Mapping[str, Any]) -> None:
     options = {
         "aot_inductor.output_path": str(task.scratch / "module.so"),
         "aot_inductor.compile_wrapper_opt_level": "O0",  # It only launches kernels, and O1 is slow to build.
         "compile_threads": task.target.jobs,
-        "layout_optimization": False,  # Everything is channels-last already.
+        "layout_optimization": False,  # Everything is NHWC already.
         "pattern_matcher": False,  # The graph is fused already.
         "use_joint_graph_passes": False,
         "use_pre_grad_passes": False,

@@ -1,0 +1,1 @@
+"""For each op and shape, the fastest kernel that matches the reference on this GPU."""

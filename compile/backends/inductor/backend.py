@@ -1,0 +1,41 @@
+"""What `backends.base.Backend` asks for, from AOTInductor."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from ait_diffusion.compile import cache
+from ait_diffusion.compile.backends.base import Compiled, CompileTask
+from ait_diffusion.compile.backends.inductor.aot import compile_program
+from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu
+from ait_diffusion.compile.graph.program import Program, call_reference
+from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime.device import host
+
+
+def versions(target: Target) -> dict[str, str]:
+    on_gpu = target.device.type == "cuda"
+    return {"torch": str(torch.__version__)} | ({"triton": version("triton")} if on_gpu else {})
+
+
+def source_digest(target: Target) -> str:
+    patterns = ["graph/ops.py", "backends/inductor/aot.py", "internals/aten.py", "internals/inductor.py"]
+    if target.device.type == "cuda":
+        patterns += ["kernels/*.py", "autotune/*.py", "backends/inductor/*.py", "internals/triton_*.py"]
+    return cache.source_digest(*patterns)
+
+
+def cpu_features(target: Target) -> list[str]:
+    return host.cpu_features() if target.device.type == "cpu" else []
+
+
+def legalize(program: Program) -> Program:
+    return program
+
+
+def compile_module(task: CompileTask, library: Path) -> Compiled:
+    if task.target.device.type == "cuda":
+        return compile_for_gpu(task, library)
+    compile_program(task, library, call_reference, {})
+    return Compiled()

@@ -1,0 +1,1 @@
+"""What a build writes beside its modules, and how the folder is put in place."""

@@ -1,0 +1,1 @@
+"""A model's name or path to its diffusers and transformers modules."""

@@ -1,0 +1,1 @@
+"""A checkpoint's networks: how each is called, which modules it becomes, and at what shapes."""

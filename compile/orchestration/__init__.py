@@ -1,0 +1,1 @@
+"""How a build runs on this machine: preflight checks, child processes, progress and errors."""

@@ -1,0 +1,1 @@
+"""The request service that every server wraps: continuous batching on one device."""

@@ -1,0 +1,1 @@
+"""A worker's device: its stream, static buffers and CUDA graphs."""

@@ -1,0 +1,71 @@
+"""Stable Diffusion 1 and 2. Every other family subclasses this, and overrides what differs."""
+
+from dataclasses import asdict, replace
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ait_diffusion.runtime.bundle.manifest import Manifest
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.modules.base import Module
+from ait_diffusion.runtime.options import SIZE_CONDITIONING_OPTIONS, Options, Task
+from ait_diffusion.runtime.sampling.request import Request, SamplingParams
+
+
+class StableDiffusion:
+    # Each text encoder's module, and its tokenizer's folder.
+    text_encoders: ClassVar[dict[str, str]] = {"clip": "tokenizer"}
+    # Those of diffusers' pipelines, by task and by whether there is a control image.
+    defaults: ClassVar[dict[tuple[Task, bool], SamplingParams]] = {
+        ("txt2img", False): SamplingParams(),
+        ("img2img", False): SamplingParams(strength=0.8),
+        ("inpaint", False): SamplingParams(strength=1.0),
+        ("txt2img", True): SamplingParams(),
+        ("img2img", True): SamplingParams(strength=0.8, controlnet_conditioning_scale=0.8),
+        ("inpaint", True): SamplingParams(strength=1.0, controlnet_conditioning_scale=0.5),
+    }
+    has_size_conditioning = False
+    strength_keeps_all_steps = False  # Whether a strength compresses the schedule, and does not cut it short.
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._conditioning_inputs = manifest.modules["conditioning"].inputs
+
+    def check_supported(self, options: Options) -> None:
+        modules = self.manifest.modules
+        if options.image is not None and "vae_encoder" not in modules:
+            raise RequestError("this bundle takes no image", fix="build it without --no-vae-encoder")
+        if options.control_image is not None and "control" not in modules:
+            raise RequestError("this bundle takes no control_image", fix="build it with --controlnet MODEL")
+        for name in SIZE_CONDITIONING_OPTIONS:
+            if getattr(options, name) and not self.has_size_conditioning:
+                raise RequestError(f"{name} is for SDXL, and this bundle is not")
+
+    def resolve_defaults(self, options: Options) -> SamplingParams:
+        defaults = self.defaults[options.task, options.control_image is not None]
+        return replace(defaults, **options.model_dump(include=set(asdict(defaults)), exclude_none=True))
+
+    def uses_cfg(self, params: SamplingParams) -> bool:
+        """A guidance-distilled UNet takes the scale as an input, and needs no unconditional row."""
+        return params.guidance_scale > 1 and "guidance" not in self._conditioning_inputs
+
+    def clip_skip_embeds(self, clip: Module, hidden_states: Tensor) -> Tensor:
+        """The prompt embeddings, from an earlier layer's hidden states."""
+        weight, bias = (clip.weight_from(f"final_layer_norm.{name}") for name in ("weight", "bias"))
+        return F.layer_norm(hidden_states, weight.shape, weight, bias, self.manifest.text.norm_eps)
+
+    def added_conditioning(self, request: Request) -> dict[str, Tensor]:
+        """The inputs of the time embedding that come from the options, each [1, width] on the host."""
+        if "guidance" not in self._conditioning_inputs:
+            return {}
+        w = (request.params.guidance_scale - 1) * 1000
+        return {"guidance": self._sinusoid("guidance", [w], flip_sin_to_cos=False, freq_shift=1)}
+
+    def _sinusoid(self, name: str, values: list[float], flip_sin_to_cos: bool, freq_shift: float) -> Tensor:
+        """The embeddings of `values`, side by side, for the conditioning module's input `name`."""
+        from diffusers.models.embeddings import get_timestep_embedding
+
+        width = int(self._conditioning_inputs[name].shape[-1]) // len(values)
+        return get_timestep_embedding(torch.tensor(values), width, flip_sin_to_cos, freq_shift).view(1, -1)

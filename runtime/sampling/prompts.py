@@ -1,0 +1,150 @@
+"""Prompts to token ids, in as many chunks as they need. Host work only."""
+
+import io
+import math
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ait_diffusion.runtime.bundle.limits import MAX_PROMPT_CHUNKS
+from ait_diffusion.runtime.bundle.manifest import Manifest
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.options import Options
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The rows of a request: the negative prompt, if guidance is on, then the prompt."""
+
+    token_ids: dict[str, Tensor]  # [chunks, cfg_batch, positions] for each encoder.
+    eos_positions: list[int]  # Where each row's first chunk ends, which is where SDXL pools.
+    clip_skip: int
+    words: list[str]  # The textual inversions that were used.
+    given_embeds: dict[
+        int, dict[str, Tensor]
+    ]  # By row: "text" and "pooled", in place of the encoders' results.
+
+    @property
+    def cfg_batch(self) -> int:
+        return len(self.eos_positions)
+
+    @property
+    def tokens(self) -> int:
+        chunks, _, positions = self.token_ids["clip"].shape
+        return chunks * positions
+
+
+class PromptEncoder:
+    def __init__(self, folder: Path, manifest: Manifest, text_encoders: Mapping[str, str]) -> None:
+        from transformers import CLIPTokenizer
+
+        self._manifest = manifest
+        self._tokenizers = {
+            name: CLIPTokenizer.from_pretrained(folder / part) for name, part in text_encoders.items()
+        }
+        self._positions = int(manifest.modules["clip"].inputs["token_ids"].shape[1])
+        self._lock = threading.Lock()  # A call changes the Rust tokenizer's settings.
+        self.words: dict[str, dict[str, list[int]]] = {}  # Textual inversions, in lower case: ids by encoder.
+
+    def encode(self, options: Options, uses_cfg: bool) -> Prompts:
+        names = ["negative_prompt", "prompt"] if uses_cfg else ["prompt"]
+        chunk_size, clip_skip = self._positions - 2, options.clip_skip or 0
+        if clip_skip and f"skip{clip_skip}" not in self._manifest.modules["clip"].outputs:
+            raise RequestError(f"clip_skip: this model's CLIP has too few layers to skip {clip_skip}")
+        given = {
+            row: embeds for row, name in enumerate(names) if (embeds := self._given_embeds(options, name))
+        }
+        ids = {
+            encoder: [self._ids(encoder, name, getattr(options, name) or "") for name in names]
+            for encoder in self._tokenizers
+        }
+        chunks = max(
+            1,
+            *(math.ceil(len(row) / chunk_size) for rows in ids.values() for row in rows),
+            *(len(embeds["text"]) // self._positions for embeds in given.values()),
+        )
+        if uses_cfg and options.negative_prompt is None and self._manifest.text.zero_negative:
+            text, pooled = self._widths()
+            zeros = {"text": torch.zeros(chunks * self._positions, text), "pooled": torch.zeros(pooled)}
+            given.setdefault(0, zeros)
+        token_ids = {
+            encoder: torch.tensor(
+                [
+                    [self._chunk(encoder, row[i * chunk_size : (i + 1) * chunk_size]) for row in rows]
+                    for i in range(chunks)
+                ]
+            )
+            for encoder, rows in ids.items()
+        }
+        last = next(reversed(self._tokenizers))
+        eos_positions = [
+            row.index(self._tokenizers[last].eos_token_id) for row in token_ids[last][0].tolist()
+        ]
+        words = {word for name in names for word in self._split(getattr(options, name) or "")[1::2]}
+        return Prompts(token_ids, eos_positions, clip_skip, sorted(words), given)
+
+    def _split(self, text: str) -> list[str]:
+        """Plain text at the even indices, and the textual inversions' words at the odd ones."""
+        choices = "|".join(map(re.escape, sorted(self.words, key=len, reverse=True)))
+        return re.split(rf"(?<!\w)({choices})(?!\w)", text.lower()) if choices else [text]
+
+    def _ids(self, encoder: str, name: str, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, piece in enumerate(self._split(text)):
+            with self._lock:
+                ids += (
+                    self.words[piece][encoder]
+                    if index % 2
+                    else self._tokenizers[encoder](piece, add_special_tokens=False, verbose=False).input_ids
+                )
+        if len(ids) > (limit := MAX_PROMPT_CHUNKS * (self._positions - 2)):
+            raise RequestError(
+                f"the {name} has {len(ids)} tokens, and the limit is {limit}", fix="shorten it"
+            )
+        return ids
+
+    def _chunk(self, encoder: str, ids: list[int]) -> list[int]:
+        tokenizer = self._tokenizers[encoder]
+        padding = [tokenizer.pad_token_id] * (self._positions - 2 - len(ids))
+        return [tokenizer.bos_token_id, *ids, tokenizer.eos_token_id, *padding]
+
+    def _widths(self) -> tuple[int, int]:
+        """Of the text, and of the pooled text, or 0 in a model that takes none."""
+        inputs = self._manifest.modules["conditioning"].inputs
+        return int(inputs["text"].shape[-1]), int(inputs["pooled"].shape[-1]) if "pooled" in inputs else 0
+
+    def _given_embeds(self, options: Options, name: str) -> dict[str, Tensor]:
+        text_name, pooled_name = f"{name}_embeds", name.replace("prompt", "pooled_prompt_embeds")
+        if getattr(options, text_name) is None:
+            return {}
+        width, pooled_width = self._widths()
+        lengths = range(self._positions, self._positions * MAX_PROMPT_CHUNKS + 1, self._positions)
+        given = {"text": _tensor(text_name, getattr(options, text_name), [(n, width) for n in lengths])}
+        if (getattr(options, pooled_name) is not None) != bool(pooled_width):
+            raise RequestError(f"this model {'needs' if pooled_width else 'takes no'} {pooled_name}")
+        if pooled_width:
+            given["pooled"] = _tensor(pooled_name, getattr(options, pooled_name), [(pooled_width,)])
+        return given
+
+
+def _tensor(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
+    """A tensor, an array or a .npy file's bytes, with or without a batch axis of 1, as a copy on the host."""
+    try:
+        if isinstance(value, bytes):
+            value = np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
+        tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True).squeeze(0)
+    except Exception:
+        raise RequestError(f"{name} must be a tensor, an array or a whole .npy file of numbers") from None
+    if tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise RequestError(f"{name} has shape {list(tensor.shape)}, and this model takes {wanted}")
+    if not tensor.isfinite().all():
+        raise RequestError(f"{name} holds values that are not finite")
+    return tensor

@@ -1,0 +1,1 @@
+"""Helpers that the compiler, the runtime and the handlers all use."""

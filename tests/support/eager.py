@@ -1,0 +1,82 @@
+"""The real build and the real runtime, with each Program run on its reference ops instead of compiled.
+
+That takes seconds where a compiler takes minutes. The slow tests repeat the same checks on compiled modules.
+"""
+
+import pickle
+from concurrent.futures import Executor, Future
+
+import pytest
+
+from ait_diffusion.compile import build, cache
+from ait_diffusion.compile.backends.base import Compiled
+from ait_diffusion.compile.backends.inductor import backend as inductor
+from ait_diffusion.compile.orchestration import steps, worker
+from ait_diffusion.compile.orchestration.progress import Progress
+from ait_diffusion.compile.settings import Settings
+from ait_diffusion.runtime import modules
+from ait_diffusion.runtime.modules.base import Module
+from ait_diffusion.runtime.pipeline import Pipeline
+
+
+class EagerModule(Module):
+    def __init__(self, folder, name, spec, device):
+        super().__init__(folder, name, spec, device)
+        _, self.program = pickle.loads((folder / spec.library).read_bytes())
+
+    def _run(self, inputs, dims):
+        outputs = self.program.run(inputs, self.weights)
+        assert all(outputs[name].shape == spec.size(dims) for name, spec in self.spec.outputs.items())
+        return {name: output.contiguous() for name, output in outputs.items()}
+
+
+class InProcess:
+    def __init__(self, *_):
+        pass
+
+    def call(self, function, *args, report, timeout):
+        return function(*args, report)
+
+    def stop(self):
+        pass
+
+
+class InThisThread(Executor):
+    """A CUDA build of torch without a GPU crashes if it exports after a thread that exported has ended."""
+
+    def submit(self, function, *args):
+        (future := Future()).set_result(function(*args))
+        return future
+
+
+def write_program(task, library):
+    library.write_bytes(
+        pickle.dumps((task.program.nodes(), task.program))
+    )  # In order, so with no deep recursion.
+    return Compiled()
+
+
+def use_eager(patch):
+    patch.setitem(modules.LOADERS, "inductor", EagerModule)
+    patch.setattr(inductor, "compile_module", write_program)
+    patch.setattr(worker, "Worker", InProcess)
+    patch.setattr(steps, "ThreadPoolExecutor", lambda _: InThisThread())
+    patch.setattr(build.preflight, "run_checks", lambda *_, **__: [])
+    patch.setattr(cache, "fetch", lambda *_: None)
+    patch.setattr(cache, "store", lambda *_: None)
+
+
+def build_eager(model, out, **settings):
+    settings = dict(device="cpu", backend="inductor", width=(32, 128), height=(32, 128), jobs=1) | settings
+    with pytest.MonkeyPatch.context() as patch, Progress() as progress:
+        use_eager(patch)
+        return build.build(Settings(str(model), out, **settings), progress).path
+
+
+def load_eager(bundle):
+    with pytest.MonkeyPatch.context() as patch:
+        use_eager(patch)
+        pipe = Pipeline.load(bundle)
+        for name in pipe.bundle.manifest.modules:
+            pipe.modules[name]
+    return pipe
