@@ -79,9 +79,9 @@ def test_patches_last_only_while_our_kernels_are_being_built():
                 importlib.import_module(module.name)
         assert state() == before and not hasattr(torch.ops.ait_diffusion, "launch")
 
-        from ait_diffusion.compile.internals.triton_lowering import embedding_launches
+        from ait_diffusion.compile.internals.triton_lowering import lowering_launches
 
-        with embedding_launches():
+        with lowering_launches():
             assert state() != before
         assert state() == before
     """

@@ -72,7 +72,7 @@ def test_a_server_can_warm_up_without_an_image(model):
 
 def test_lcm_has_its_own_defaults(lcm):
     (job,) = lcm.pipe.start(Options(prompt="a cat"))
-    assert (job.steps, job.request.rows) == (4, 1)
+    assert (job.steps, job.request.cfg_batch) == (4, 1)
 
 
 def test_odd_sizes_work_with_a_controlnet_and_a_mask(sdxl):
