@@ -20,7 +20,8 @@ TRITON = triton==3.7.1
 TORCH := $(shell sed -n 's/^torch==//p' $(dir $(MAKEFILE_LIST))requirements-newest.txt)
 TORCH_ENV = build/torch-$(TORCH)
 TORCH_TESTS = tests/compile/backends/inductor tests/compile/kernels tests/compile/autotune \
-	tests/compile/checkpoint/test_hub.py tests/compile/graph/test_rewrites.py tests/runtime/test_pipeline.py
+	tests/compile/checkpoint/test_hub.py tests/compile/graph/test_rewrites.py tests/runtime/test_pipeline.py \
+	tests/runtime/sampling/test_schedulers.py tests/runtime/adapters/test_weight_files.py
 
 .PHONY: run test test-slow test-all test-torch lint
 .NOTPARALLEL:
@@ -43,7 +44,7 @@ test-all: .venv/.test-all
 test-torch:
 	$(PYTHON) -m venv $(TORCH_ENV)
 	$(TORCH_ENV)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager \
-		'torch===$(TORCH)' pytest --editable .
+		'torch===$(TORCH)' pytest scipy torchsde --editable .
 	$(TORCH_ENV)/bin/python -m pytest -m "stand_in or not slow" $(TORCH_TESTS)
 
 lint: .venv/.test

@@ -1,5 +1,6 @@
 """Checkpoint to bundle: check the request and the machine, build and verify it, then publish it."""
 
+import json
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from ait_diffusion.compile.bundle.adapters import read_adapters
 from ait_diffusion.compile.bundle.contents import copy_uncompiled_parts, make_manifest
 from ait_diffusion.compile.bundle.publish import check_destination, staged
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
+from ait_diffusion.compile.checkpoint.folder import INDEX
 from ait_diffusion.compile.checkpoint.resolve import resolve
 from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.models.component import Component
@@ -19,8 +21,12 @@ from ait_diffusion.compile.orchestration.steps import Steps
 from ait_diffusion.compile.orchestration.worker import Workers
 from ait_diffusion.compile.settings import Settings, choose_backend, make_target
 from ait_diffusion.compile.target import Target
+from ait_diffusion.runtime import families as runtime_families
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.errors import CheckpointError, MissingPackageError, RequestError
+from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.sampling.schedule import plan
 
 PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any weights.
 
@@ -48,6 +54,7 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     check_destination(out)
     checkpoint.check_uncompiled_parts()
     target = make_target(settings, checkpoint, backend)
+    _check_scheduler(checkpoint, progress)
     components = list(family_of(checkpoint).components(target).values())
     adapters = read_adapters(settings, components)
     at_once = _check_resources(components, target, out)
@@ -67,6 +74,21 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         manifest = steps.run(partial(make_manifest, checkpoint, target, adapters, folder))
         (folder / paths.MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return Bundle.open(out)
+
+
+def _check_scheduler(checkpoint: Checkpoint, progress: Progress) -> None:
+    config = checkpoint.scheduler_config()
+    family = runtime_families.FAMILIES[family_of(checkpoint).name]
+    try:
+        plan(family.scheduler(json.dumps(config), Options.parse({"prompt": ""})), steps=4)
+    except MissingPackageError as error:  # The host that runs the bundle may have it.
+        progress.warn("requests here must name a scheduler", error)
+    except RequestError as error:
+        raise CheckpointError(
+            f"the scheduler {config['_class_name']} does not run with this model's settings",
+            cause=error.cause,
+            fix=f"check {checkpoint.folder / 'scheduler'}, or name another in the model's {INDEX}",
+        ) from None
 
 
 def _check_resources(components: list[Component], target: Target, out: Path) -> int:

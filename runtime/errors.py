@@ -19,6 +19,10 @@ class RequestError(AitDiffusionError, ValueError):
     """The caller asked for something invalid, or outside what the bundle was built for."""
 
 
+class MissingPackageError(RequestError):
+    """The request needs an optional package."""
+
+
 class CheckpointError(AitDiffusionError):
     """A model cannot be found, read or supported."""
 

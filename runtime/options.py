@@ -20,6 +20,7 @@ from ait_diffusion.runtime.bundle.limits import MAX_CLIP_SKIP
 from ait_diffusion.runtime.errors import RequestError
 
 MAX_PROMPT_CHARACTERS = 4000
+MAX_SIDE = 65536  # Pixels, of any image that is given or asked for.
 MAX_STEPS = 500
 MAX_IMAGES = 64
 MAX_SEED = 2**63 - 1 - MAX_IMAGES
@@ -49,9 +50,10 @@ def _attachment(value: Any) -> Any:
 
 Task = Literal["txt2img", "img2img", "inpaint"]
 SchedulerName = Literal["pndm", "ddim", "euler", "euler-a", "dpm++2m", "dpm++2m-karras", "unipc", "lcm"]
+TimestepSpacing = Literal["leading", "linspace", "trailing"]
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
-Pixels = Annotated[int, Field(gt=0, multiple_of=8)]
-Side = Annotated[int, Field(ge=0, le=65536)]
+Pixels = Annotated[int, Field(gt=0, le=MAX_SIDE, multiple_of=8)]
+Side = Annotated[int, Field(ge=0, le=MAX_SIDE)]
 Pair = Annotated[tuple[Side, Side], Strict(False)]
 Attachment = Annotated[
     Any, PlainValidator(_attachment), WithJsonSchema({"type": "string", "contentEncoding": "base64"})
@@ -88,11 +90,17 @@ class Options(BaseModel):
         le=100,
         description="Prompt strength; 7.5 by default, 5 for SDXL. 1 or less skips guidance.",
     )
+    guidance_rescale: float | None = Field(
+        None, ge=0, le=1, description="Against overexposure; 0.7 is usual for zero-terminal-SNR models."
+    )
     width: Pixels | None = Field(None, description="Pixels; by default the picture's, or the model's own.")
     height: Pixels | None = Field(None, description="Pixels; by default the picture's, or the model's own.")
     num_images_per_prompt: int = Field(1, ge=1, le=MAX_IMAGES, description="Pictures to draw.")
     seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Image i uses seed + i; random by default.")
     scheduler: SchedulerName | None = Field(None, description="The checkpoint's own by default.")
+    timestep_spacing: TimestepSpacing | None = Field(
+        None, description="The checkpoint's own by default; trailing for Lightning and Hyper-SD."
+    )
     clip_skip: int | None = Field(
         None, ge=0, le=MAX_CLIP_SKIP, description="CLIP layers to leave off the end."
     )

@@ -8,6 +8,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from pydantic import BaseModel
 
+from ait_diffusion.runtime.adapters.lora_tags import escape_lora_tags
 from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, IMAGE_OPTIONS, Options
 
@@ -38,7 +39,11 @@ def describe(job: "Job", manifest: Manifest) -> str:
     options = {name: getattr(request.options, name) for name in Options.model_fields}
     needs = [name for name in IMAGE_OPTIONS + EMBEDDING_OPTIONS if options.pop(name) is not None]
     options |= vars(request.params) | dict(zip(("width", "height"), request.size, strict=True))
-    options |= {"seed": job.seed, "num_images_per_prompt": None}
+    options |= {
+        "prompt": escape_lora_tags(request.options.prompt),
+        "seed": job.seed,
+        "num_images_per_prompt": None,
+    }
     options["loras"] = {adapter.name: scale for adapter, scale in request.loras} or None
     if "control_image" not in needs:
         del options["controlnet_conditioning_scale"]

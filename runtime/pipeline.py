@@ -16,17 +16,24 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ait_diffusion.runtime.adapters.lora import LoraMerger, LoraRegistry, LoraSet
-from ait_diffusion.runtime.adapters.textual_inversion import Inversion, read_inversion, write_vectors
+from ait_diffusion.runtime.adapters.lora import LoraRegistry, LoraSet
+from ait_diffusion.runtime.adapters.lora_merge import LoraMerger
+from ait_diffusion.runtime.adapters.lora_tags import split_lora_tags
+from ait_diffusion.runtime.adapters.textual_inversion import (
+    Inversion,
+    add_word,
+    parse_inversion,
+    read_inversion,
+)
 from ait_diffusion.runtime.arguments import split_call
 from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.bundle.reading import reading_tensors
 from ait_diffusion.runtime.device.device import Device
 from ait_diffusion.runtime.device.host import claim
 from ait_diffusion.runtime.errors import ModuleError, RequestError
 from ait_diffusion.runtime.families import family_of
-from ait_diffusion.runtime.modules import load_module
-from ait_diffusion.runtime.modules.base import Module
-from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.modules import Modules
+from ait_diffusion.runtime.options import Options, SchedulerName
 from ait_diffusion.runtime.parameters import KEY, describe
 from ait_diffusion.runtime.paths import MANIFEST, find_bundle
 from ait_diffusion.runtime.sampling.denoise import Denoiser
@@ -35,9 +42,11 @@ from ait_diffusion.runtime.sampling.prompts import PromptEncoder
 from ait_diffusion.runtime.sampling.request import Job, Request
 from ait_diffusion.runtime.sampling.safety import SafetyChecker
 from ait_diffusion.runtime.sampling.schedule import plan
+from ait_diffusion.runtime.sampling.schedulers import SchedulerChoice
 from ait_diffusion.runtime.verify.first_load import check_references
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+WARM_UP_SCHEDULER: SchedulerName = "ddim"  # The checkpoint's own may need a package that is not installed.
 STEPS_AHEAD = 4  # How far the host may lead the device, so that progress and Ctrl-C are prompt.
 
 
@@ -63,26 +72,6 @@ class Output:
     warnings: list[str]
 
 
-class _Modules(dict[str, Module]):
-    """Loads a module at its first use, which must be with the device held."""
-
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        self._bundle, self._device = bundle, device
-
-    def load(self, name: str) -> Module:
-        manifest = self._bundle.manifest
-        self[name] = load_module(
-            manifest.backend, self._bundle.path, name, manifest.modules[name], self._device
-        )
-        return self[name]
-
-    def __missing__(self, name: str) -> Module:
-        spec = self._bundle.manifest.modules[name]
-        # A rebuild may have replaced the folder.
-        self._bundle.check_hashes([spec.library, spec.weights_file])
-        return self.load(name)
-
-
 class Pipeline:
     """A bundle loaded on one device. Several threads may call it at once."""
 
@@ -90,33 +79,38 @@ class Pipeline:
         self.bundle, manifest = bundle, bundle.manifest
         where = bundle.check_host(device)
         claim(where)
-        # Hashing gigabytes of weights would slow every start, so that is left to `ait-diffusion verify`.
-        small = {name for name in manifest.files if not name.endswith(".safetensors")}
-        bundle.check_hashes(sorted(small | {spec.library for spec in manifest.modules.values()}))
         self.device = Device(where, pdl=manifest.pdl)
         self.dtype = getattr(torch, manifest.dtype)
+        self.family = family_of(manifest)
         self._progress_bar: dict[str, Any] = {"disable": True}
         self._checker: SafetyChecker | None = None
-        with self.device.use():
-            self.modules = _Modules(bundle, where)
-            for name in manifest.modules:
-                if name != "vae_encoder":  # Text to image pays nothing for it.
-                    self.modules.load(name)
-        self.family = family_of(manifest)
-        self._prompt_encoder = PromptEncoder(bundle.path, manifest, self.family.text_encoders)
-        self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
-        self._denoiser = Denoiser(self.family, self.modules, self.device)
-        self._registry = LoraRegistry(bundle)
-        self._merger = LoraMerger(bundle, self._registry, self.modules, self.device)
         self._loras: LoraSet = ()
-        self._inversions: list[Inversion] = []
+
+        tensor_files = [name for name in manifest.files if name.endswith(".safetensors")]
+        libraries = [spec.library for spec in manifest.modules.values()]
+        text_files = sorted(manifest.files.keys() - {*tensor_files, *libraries})
+        bundle.check_hashes(text_files)
+        with reading_tensors(bundle, tensor_files) as files:  # Meanwhile, the slow imports.
+            self._prompt_encoder = PromptEncoder(bundle.path, manifest, self.family.text_encoders)
+            self._scheduler_config = (bundle.path / "scheduler/scheduler_config.json").read_text("utf-8")
+            SchedulerChoice(self._scheduler_config, name=WARM_UP_SCHEDULER).make()
+        with self.device.use():
+            self.modules = Modules(bundle, files, where)
+        self._denoiser = Denoiser(self.family, self.modules, self.device)
+        self._registry = LoraRegistry(bundle, files)
+        self._merger = LoraMerger(self._registry, self.modules, self.device)
         check_references(self)  # It generates images, which what follows would change.
+
         self._progress_bar = {"disable": None}
         if manifest.safety_checker:
             with self.device.use():
-                self._checker = SafetyChecker(bundle.path, where, self.dtype)
-        for word, file in manifest.inversions.items():
-            self.load_textual_inversion(bundle.path / file, word)
+                self._checker = SafetyChecker(bundle, files, where, self.dtype)
+        for word, name in manifest.inversions.items():
+            content = files[name].tensors | files[name].metadata
+            self._add_word(parse_inversion(name, word, content, self._text_widths))
+        bundle.check_hashes(
+            text_files
+        )  # The libraries read these for themselves, so again, in case of a copy.
 
     @classmethod
     def load(
@@ -157,21 +151,33 @@ class Pipeline:
                     self._denoise(batch, bar)
                     yield from (self.finish(job, output_type) for job in batch)
 
-    def start(self, options: Options) -> list[Job]:
-        """Check a request and return one job per image. No device work happens before the first step."""
+    def start(self, options: Options, *, max_pixels: int | None = None) -> list[Job]:
+        """Check a request and return one job per image. No device work happens before the first step.
+
+        `max_pixels` limits all its images together. The cheapest checks come first.
+        """
+        self.device.check_usable()
         family = self.family
         family.check_supported(options)
-        loras = self._loras if options.loras is None else self._registry.choose(options.loras)
+        text, tags = split_lora_tags(options.prompt)
+        options = options.model_copy(update={"prompt": text})
+        loras = self._registry.for_request(self._loras, options.loras, tags)
         params = family.resolve_defaults(options)
-        prompts = self._prompt_encoder.encode(options, family.uses_cfg(params))
+        lora_words = [inversion for adapter, _ in loras for inversion in adapter.words]
+        prompts = self._prompt_encoder.encode(options, family.uses_cfg(params), lora_words)
+        images = read_images(options, self.bundle)
+        count, (width, height) = options.num_images_per_prompt, images.size
+        if max_pixels and count * width * height > max_pixels:
+            raise RequestError(
+                f"{count} images of {width}x{height} are more than the {max_pixels} pixels of one request",
+                fix="ask for fewer or smaller images",
+            )
         schedule = plan(
-            self._scheduler_config,
-            options.scheduler,
+            family.scheduler(self._scheduler_config, options),
             params.num_inference_steps,
             params.strength,
             keep_all_steps=family.strength_keeps_all_steps,
         )
-        images = read_images(options, self.bundle)
         request = Request(options, params, images, prompts, schedule, loras, images.warnings)
         seed = secrets.randbits(31) if options.seed is None else options.seed
         return [Job(request, seed + number) for number in range(options.num_images_per_prompt)]
@@ -201,6 +207,7 @@ class Pipeline:
         if not isinstance(scales, Mapping):
             raise RequestError("set_loras takes a dictionary of paths and scales, such as {path: 1.0}")
         Options.parse({"prompt": "", "loras": {str(n): scale for n, scale in enumerate(scales.values())}})
+        self.device.check_usable()
         lora_set = tuple((self._registry.read(path), float(scale)) for path, scale in scales.items() if scale)
         with self.device.use():
             self._merger.use(lora_set)
@@ -209,17 +216,13 @@ class Pipeline:
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Let calls choose this LoRA with `loras={name: scale}`."""
         Options.parse({"prompt": "", "loras": {name: 1}})
+        self.device.check_usable()
         self._registry.add(name, path)
 
     def load_textual_inversion(self, path: str | os.PathLike[str], token: str | None = None) -> str:
         """Teach prompts a word, and return it: `token`, else the word in the file, else the file's name."""
-        specs = self.bundle.manifest.modules
-        widths = {name: int(specs[name].outputs["text"].shape[-1]) for name in self.family.text_encoders}
-        inversion = read_inversion(path, token, widths)
-        with self.device.use():
-            ids = write_vectors(inversion, self._inversions, self.modules)
-            self._inversions.append(inversion)
-            self._prompt_encoder.words = self._prompt_encoder.words | {inversion.word: ids}
+        inversion = read_inversion(path, token, self._text_widths)
+        self._add_word(inversion)
         return inversion.word
 
     def warm_up(self) -> None:
@@ -227,7 +230,7 @@ class Pipeline:
         manifest = self.bundle.manifest
         for count in range(1, manifest.max_batch + 1 if manifest.device_type == "cuda" else 2):
             options = Options.parse({"prompt": "", "num_images_per_prompt": count, "num_inference_steps": 1})
-            jobs = self.start(options.model_copy(update={"scheduler": "ddim"}))
+            jobs = self.start(options.model_copy(update={"scheduler": WARM_UP_SCHEDULER}))
             self.step(jobs)
             self.finish(jobs[0])
 
@@ -238,7 +241,9 @@ class Pipeline:
     def close(self) -> None:
         """Give back the device's memory. Closing twice is harmless."""
         self.device.close(*self.modules.values())  # First: no other thread can use the rest after it.
+        self.modules.drop_unused()
         self._merger.close()
+        self._registry.close()
         self._checker = None
 
     def __enter__(self) -> Self:
@@ -247,10 +252,19 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _text_widths(self) -> list[int]:
+        specs = self.bundle.manifest.modules
+        return [int(specs[name].outputs["text"].shape[-1]) for name in self.family.text_encoders]
+
+    def _add_word(self, inversion: Inversion) -> None:
+        with self.device.use():  # For its lock.
+            self._prompt_encoder.words = add_word(self._prompt_encoder.words, inversion)
+
     def _start_all(self, prompt: str | Sequence[str] | None, options: dict[str, Any]) -> list[Job]:
         jobs: list[Job] = []
-        for values in split_call(prompt, options):
-            jobs += self.start(Options.parse(values | ({"seed": jobs[-1].seed + 1} if jobs else {})))
+        for each in [Options.parse(values) for values in split_call(prompt, options)]:
+            jobs += self.start(each.model_copy(update={"seed": jobs[-1].seed + 1}) if jobs else each)
         return jobs
 
     def _download(self, job: Job, output_type: str) -> tuple[Tensor, Tensor | None]:
@@ -265,12 +279,17 @@ class Pipeline:
                 wanted.append(values)
         is_finite, pixels, *rest = self.device.download(*wanted)
         if not is_finite.all():
-            raise ModuleError(
-                f"the {'VAE' if is_finite[0] else 'UNet'} gave non-finite values on {self.device.name}",
-                cause=f"its activations overflow {self.bundle.manifest.dtype}, or its weights are damaged",
-                fix="check the bundle with `ait-diffusion verify`, and try a lower guidance_scale",
-            )
+            raise self._not_finite(job, "VAE" if is_finite[0] else "UNet")
         return pixels, rest[0] if rest else None
+
+    def _not_finite(self, job: Job, stage: str) -> ModuleError:
+        """The weights were checked at load, and a build has generated images from them."""
+        what, dtype = f"the {stage} gave non-finite values on {self.device.name}", self.bundle.manifest.dtype
+        if loras := ", ".join(f"{adapter.name} at {scale:g}" for adapter, scale in job.request.loras):
+            cause = f"with the LoRA {loras}, its activations overflow {dtype}"
+            return ModuleError(what, cause=cause, fix="lower the LoRA's scale, or leave it out")
+        fix = "try a lower guidance_scale, and no embeddings; if it remains, run `ait-diffusion verify`"
+        return ModuleError(what, cause=f"its activations overflow {dtype}", fix=fix)
 
     def _decode(self, latents: Tensor) -> Tensor:
         vae = self.modules["vae"]

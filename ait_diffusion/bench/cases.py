@@ -31,9 +31,9 @@ class BenchCase:
         """From text like "512x768,images=3"; `width` and `height` stand where it names no size."""
         settings: dict[str, Any] = {"width": width, "height": height}
         for item in filter(None, text.replace(" ", "").split(",")):
-            if size := re.fullmatch(r"(\d+)x(\d+)", item):
+            if size := re.fullmatch(r"(\d{1,6})x(\d{1,6})", item):
                 settings |= {"width": int(size[1]), "height": int(size[2])}
-            elif count := re.fullmatch(r"(images|steps|chunks|lora)=([1-9]\d*)", item):
+            elif count := re.fullmatch(r"(images|steps|chunks|lora)=([1-9]\d{0,3})", item):
                 settings[count[1]] = int(count[2])
             elif scale := re.fullmatch(r"guidance=(\d+\.?\d*)", item):
                 settings["guidance"] = float(scale[1])

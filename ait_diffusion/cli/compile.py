@@ -11,15 +11,17 @@ from typing import Any
 import click
 
 from ait_diffusion.cli.common import inversions_option, named_loras_option
-from ait_diffusion.runtime.options import MAX_IMAGES
+from ait_diffusion.runtime.options import MAX_IMAGES, MAX_SIDE
 
 
 def _span(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    match = re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", text)
-    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
-        raise click.BadParameter(f"{text!r} is not a size like 512, or a rising range like 256:1024")
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?::\s*(\d{1,9})\s*)?", text)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= MAX_SIDE:
+        raise click.BadParameter(
+            f"{text[:40]!r} is not a size like 512, or a rising range like 256:1024, up to {MAX_SIDE}"
+        )
     return int(match[1]), int(match[2] or match[1])
 
 

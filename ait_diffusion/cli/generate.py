@@ -12,8 +12,15 @@ from tqdm import tqdm
 from ait_diffusion.cli.common import bundle_option, device_option, inversions_option
 from ait_diffusion.cli.output_files import choose_files, save
 from ait_diffusion.cli.request_files import read_parameters, read_prompts
+from ait_diffusion.runtime.adapters.lora_tags import lora_name
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, IMAGE_OPTIONS, Options, SchedulerName
+from ait_diffusion.runtime.options import (
+    EMBEDDING_OPTIONS,
+    IMAGE_OPTIONS,
+    Options,
+    SchedulerName,
+    TimestepSpacing,
+)
 from ait_diffusion.runtime.parameters import model_names
 
 if TYPE_CHECKING:
@@ -38,7 +45,7 @@ def _loras(texts: tuple[str, ...], stored: dict[str, float]) -> tuple[dict[str, 
         source, scale = re.fullmatch(r"(?s)(.*?)(?::([-+]?(?:\d+\.?\d*|\.\d+)))?", text).groups()  # type: ignore[union-attr]
         name, path = source, Path(source).expanduser()
         if path.exists() or "/" in source or path.suffix in (".safetensors", ".bin", ".pt"):
-            name = re.sub(r"[^\w.-]+|^[.-]", "_", path.absolute().stem, flags=re.ASCII)[:90]
+            name = lora_name(path.absolute().stem)
             while name in scales:
                 name += "_"
             files[name] = path
@@ -88,7 +95,9 @@ def _generate(pipe: "Pipeline", requests: dict[str, Options], files: list[Path],
 
 @click.command("generate")
 @click.argument("prompt", required=False)
-@click.option("--prompts", type=FILE, help="A file with a prompt, or a JSON object of options, on each line.")
+@click.option(
+    "--prompts", type=FILE, help="A prompt or a JSON object of options on each line, or a JSON array."
+)
 @click.option("--like", type=FILE, help="A PNG drawn before, whose parameters become the defaults.")
 @bundle_option
 @device_option
@@ -100,8 +109,10 @@ def _generate(pipe: "Pipeline", requests: dict[str, Options], files: list[Path],
 @_option("height", int)
 @_option("negative_prompt", str)
 @_option("guidance_scale", float)
+@_option("guidance_rescale", float)
 @_option("num_images_per_prompt", int, "--images")
 @_option("scheduler", click.Choice(get_args(SchedulerName)))
+@_option("timestep_spacing", click.Choice(get_args(TimestepSpacing)))
 @_option("clip_skip", int)
 @click.option(
     "--lora", multiple=True, metavar="LORA[:SCALE]", help="A LoRA's file, or its name in the bundle."

@@ -3,12 +3,14 @@
 import io
 import itertools
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
 
-from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
 from ait_diffusion.runtime.parameters import save_png
 
 DEFAULT = Path("image.png")
@@ -47,10 +49,42 @@ def _encode(image: Image.Image, path: Path) -> bytes:
 def save(image: Image.Image, path: Path, overwrite: bool) -> Path:
     """Write to `path` or, if another program has taken that name since it was chosen, beside it."""
     content, names = _encode(image, path), _numbered(path)
-    while True:
-        try:
-            with path.open("wb" if overwrite else "xb") as file:
-                file.write(content)
+    try:
+        if overwrite and path.exists():
+            _replace(path.resolve(), content)
             return path
-        except FileExistsError:
+        while not _create(path, content):
             path = next(names)
+    except OSError as error:
+        raise AitDiffusionError(f"cannot write {path}", cause=str(error.strerror)) from None
+    return path
+
+
+def _create(path: Path, content: bytes) -> bool:
+    """False if the name is taken. A failure leaves no part of a file."""
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(content)
+    except BaseException:
+        path.unlink()
+        raise
+    return True
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The old file stays whole until the new one is."""
+    if not path.is_file():  # A pipe or a device.
+        path.write_bytes(content)
+        return
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ait-diffusion-") as scratch:
+        draft = Path(scratch, path.name)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Some file systems report a full disk only now.
+        shutil.copymode(path, draft)
+        draft.replace(path)

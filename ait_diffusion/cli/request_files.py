@@ -7,30 +7,52 @@ from typing import Any
 
 from PIL import Image
 
+from ait_diffusion.runtime.adapters.lora_tags import escape_lora_tags
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.parameters import KEY, Parameters
 
+NOT_PLAIN_TEXT = (".csv", ".tsv", ".rtf", ".yaml", ".yml")  # Their markup would go into the prompts.
+HOW_TO_WRITE = "write a prompt or a JSON object on each line, or one JSON array of them"
+# Prompts can start with brackets too, as "[cat:dog:0.5]" and "{red|blue} hat" do, but no quote follows.
+_JSON_LINE = re.compile(r"""[{\[]\s*(["'“‘]|\{\s*["'“‘])|[{}\[\]],?$""")  # noqa: RUF001
+_JSON_DOCUMENT = re.compile(r"""\s*(\[\s*(["'\]]|\{\s*["'])|[{\[] *\n)""")
+
 
 def read_prompts(path: Path) -> dict[str, dict[str, Any]]:
-    """By where it stands, each line that is not blank: a prompt, or a JSON object of options."""
+    """Each request's options, by where it stands: a line that is not blank, or an item of a JSON document."""
+    if path.suffix.lower() in NOT_PLAIN_TEXT:
+        raise RequestError(f"{path} is a table or a document, not plain text", fix=HOW_TO_WRITE)
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise RequestError(f"{path} is not UTF-8 text (byte {error.start})", fix="save it as UTF-8") from None
-    requests = {}
-    for number, line in enumerate(map(str.strip, lines), 1):
-        where = f"{path}, line {number}"
-        if "\0" in line:
-            raise RequestError(f"{where} is not UTF-8 text", fix="save it as UTF-8")
-        try:
-            if line:
-                requests[where] = json.loads(line) if re.match(r'\{\s*"', line) else {"prompt": line}
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where} is not valid JSON", cause=str(error)) from None
+    if "\0" in text:
+        raise RequestError(f"{path} is not UTF-8 text", fix="save it as UTF-8")
+    if _JSON_DOCUMENT.match(text):
+        document = _parse_json(str(path), text)
+        items = document if isinstance(document, list) else [document]
+        requests = {f"{path}, item {number}": item for number, item in enumerate(items, 1)}
+    else:
+        lines = {f"{path}, line {number}": line.strip() for number, line in enumerate(text.split("\n"), 1)}
+        requests = {
+            where: _parse_json(where, line) if _JSON_LINE.match(line) else line
+            for where, line in lines.items()
+            if line
+        }
     if not requests:
-        raise RequestError(f"{path} has no prompts", fix="write one on each line")
-    return requests
+        raise RequestError(f"{path} has no prompts", fix=HOW_TO_WRITE)
+    for where, request in requests.items():
+        if not isinstance(request, str | dict):
+            raise RequestError(f"{where} is neither a prompt nor an object of options", fix=HOW_TO_WRITE)
+    return {where: {"prompt": item} if isinstance(item, str) else item for where, item in requests.items()}
+
+
+def _parse_json(where: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{where} is not valid JSON", cause=str(error), fix=HOW_TO_WRITE) from None
 
 
 def read_parameters(path: Path, given: dict[str, Any]) -> Parameters:
@@ -43,6 +65,8 @@ def read_parameters(path: Path, given: dict[str, Any]) -> Parameters:
         raise RequestError(
             f"{path} holds no parameters", fix="give a PNG as ait-diffusion wrote it, before any editing"
         ) from None
+    if isinstance(prompt := stored.options.get("prompt"), str):  # Release 0.1.0 took a LoRA's tag for text.
+        stored.options["prompt"] = escape_lora_tags(prompt)
     if missing := [name for name in stored.needs if name not in given]:
         raise RequestError(
             f"{path} was drawn with a file", fix=f"give it again with --{missing[0].replace('_', '-')}"

@@ -11,7 +11,7 @@ from ait_diffusion.runtime.adapters.lora import LORA_PARTS
 from ait_diffusion.runtime.adapters.lora_file import Adapter, lora_file, read_adapter, save_adapter
 from ait_diffusion.runtime.adapters.textual_inversion import (
     Inversion,
-    check_room,
+    add_word,
     read_inversion,
     save_inversion,
 )
@@ -43,9 +43,11 @@ class BundledAdapters:
 def read_adapters(settings: Settings, components: list[Component]) -> BundledAdapters:
     shapes = {}
     if settings.loras:
-        shapes = {c.part: lora_targets(c.meta_model()) for c in components if c.part in LORA_PARTS}
-    widths = {c.name: c.config["hidden_size"] for c in components if isinstance(c, Clip)}
+        shapes = {c.part: lora_targets(c.meta_model()) for c in reversed(components) if c.part in LORA_PARTS}
+    widths = [c.config["hidden_size"] for c in reversed(components) if isinstance(c, Clip)]
     inversions = [read_inversion(path, word, widths) for word, path in settings.inversions]
-    check_room(inversions)
+    words: dict[str, Inversion] = {}
+    for inversion in inversions:
+        words = add_word(words, inversion)  # It refuses a word that is taken.
     loras = {name: read_adapter(path, shapes) for name, path in settings.loras.items()}
     return BundledAdapters(loras, inversions)

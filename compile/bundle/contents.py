@@ -1,7 +1,6 @@
 """The parts of a bundle that are not compiled, and the manifest that describes it all."""
 
 import json
-import shutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,41 +14,27 @@ from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle.bundle import describe_files
 from ait_diffusion.runtime.bundle.manifest import File, Latents, Manifest, ModuleSpec, Text
-from ait_diffusion.runtime.errors import CheckpointError, RequestError
-from ait_diffusion.runtime.sampling.schedule import plan
+from ait_diffusion.runtime.errors import CheckpointError
 from ait_diffusion.runtime.utils.quiet import no_loading_bars
 
 
 @no_loading_bars()
 def copy_uncompiled_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> None:
     """The tokenizer, the scheduler's configuration and the safety checker."""
-    from transformers import CLIPTokenizer
-
     for encoder in family_of(checkpoint).text_encoders:
-        tokenizer = CLIPTokenizer.from_pretrained(checkpoint.folder / encoder.tokenizer)
+        tokenizer = checkpoint.tokenizer(encoder.tokenizer)
         if len(tokenizer) > (size := checkpoint.config(encoder.part)["vocab_size"]):
             raise CheckpointError(
                 f"the tokenizer has {len(tokenizer)} tokens, and the text encoder only {size}"
             )
         tokenizer.save_pretrained(folder / encoder.tokenizer)
-    config = checkpoint.scheduler_config()
-    try:
-        plan(json.dumps(config), None, 20)
-    except RequestError as error:
-        raise CheckpointError(
-            f"the scheduler {config['_class_name']} is not supported",
-            cause=error.cause,
-            fix="name another in the checkpoint's model_index.json, such as EulerDiscreteScheduler",
-        ) from None
     (folder / "scheduler").mkdir()
-    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
+    (folder / "scheduler/scheduler_config.json").write_text(
+        json.dumps(checkpoint.scheduler_config(), indent=2)
+    )
     if checkpoint.has("safety_checker"):
         checkpoint.load("safety_checker", target.dtype).save_pretrained(folder / "safety_checker")  # type: ignore[operator]
-        shutil.copytree(
-            checkpoint.folder / "feature_extractor",
-            folder / "feature_extractor",
-            copy_function=shutil.copyfile,
-        )
+        checkpoint.feature_extractor().save_pretrained(folder / "feature_extractor")
 
 
 def seal_files(folder: Path, names: list[str]) -> dict[str, File]:

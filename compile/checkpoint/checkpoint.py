@@ -5,16 +5,22 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ait_diffusion.compile.checkpoint import single_file
-from ait_diffusion.compile.checkpoint.folder import INDEX, NETWORKS, find_weights, named_parts, read_json
-from ait_diffusion.runtime.adapters.weight_files import DOWNLOAD_AGAIN
+from ait_diffusion.compile.checkpoint.folder import (
+    DOWNLOAD_MODEL,
+    INDEX,
+    NETWORKS,
+    find_weights,
+    named_parts,
+    read_json,
+)
+from ait_diffusion.compile.checkpoint.state_dict import Misfit, fill, state_dict_for
+from ait_diffusion.runtime.adapters.weight_files import read_weights
 from ait_diffusion.runtime.errors import CheckpointError
 from ait_diffusion.runtime.utils.quiet import no_loading_bars
 
@@ -67,7 +73,7 @@ class Checkpoint:
             return defaults | read_json(self.part_folder(part) / kind.config_name)
 
     def weight_files(self, part: str) -> list[Path]:
-        return [self.files[part]] if part in self.files else find_weights(self.part_folder(part))[1]
+        return [self.files[part]] if part in self.files else find_weights(self.part_folder(part))
 
     def weight_bytes(self, part: str) -> int:
         """The size of the part's weights on disk, in the precision in which they are stored."""
@@ -75,27 +81,32 @@ class Checkpoint:
 
     def load(self, part: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         """The reference module on the CPU, for inference."""
-        if part in self.files:
-            return single_file.fill(self.meta_model(part), self.tensors_in_file(part), dtype)
-        variant, files = find_weights(self.part_folder(part))
+        if part == "safety_checker":
+            return self._load_safety_checker(dtype)
+        return fill(self.meta_model(part), self.state_dict(part), dtype)
+
+    def state_dict(self, part: str) -> dict[str, torch.Tensor]:
+        """Checked against the part's configuration. The tensors are mapped, so this reads little."""
+        try:
+            with self._reading(part):
+                return state_dict_for(
+                    self.meta_model(part), part, self._file_content(part), self.config(part)
+                )
+        except Misfit as misfit:
+            raise self._misfit(part, str(misfit)) from None
+
+    def tokenizer(self, part: str) -> Any:
+        from ait_diffusion.compile.checkpoint.tokenizer import load_tokenizer
+
         with self._reading(part):
-            module, report = self._class(part).from_pretrained(
-                self.part_folder(part),
-                dtype=dtype,
-                variant=variant,
-                use_safetensors=files[0].suffix == ".safetensors",  # both libraries unpickle weights only
-                local_files_only=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that they are reported below, by name
-            )
-        wrong = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
-        if wrong:
-            raise CheckpointError(
-                f"the weights of the {part} do not fit its config.json",
-                cause=f"{len(wrong)} missing from {files[0]} or of another shape: {', '.join(wrong[:3])}",
-                fix=DOWNLOAD_AGAIN,
-            )
-        return module.eval().requires_grad_(False)
+            return load_tokenizer(self.part_folder(part))
+
+    def feature_extractor(self) -> Any:
+        from transformers import CLIPImageProcessorPil
+
+        with self._reading("feature_extractor"):
+            settings = read_json(self.part_folder("feature_extractor") / "preprocessor_config.json")
+            return CLIPImageProcessorPil.from_dict(settings)
 
     def meta_model(self, part: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         """What `load` returns, but on the meta device, and without reading any weights."""
@@ -110,24 +121,63 @@ class Checkpoint:
     def pipeline(self, dtype: torch.dtype = torch.float32, **overrides: Any) -> Any:
         """The diffusers pipeline, with `overrides` in place of its parts."""
         kind = self._import("diffusers", self.pipeline_class)
-        # Loaded one by one, since a folder may hold some parts in fp16 only.
-        parts = {p: self.load(p, dtype) for p in NETWORKS if self.has(p) and p not in overrides} | overrides
-        checker = parts.pop("safety_checker", None)
-        if "safety_checker" in inspect.signature(kind).parameters:
-            parts |= dict(safety_checker=None, requires_safety_checker=False)
-            if not self.has("feature_extractor"):
-                parts.setdefault("feature_extractor", None)
+        index, arguments = read_json(self.folder / INDEX), {}
+        overrides = {"requires_safety_checker": False, "add_watermarker": False} | overrides
+        for name, parameter in inspect.signature(kind).parameters.items():
+            if name in overrides:
+                arguments[name] = overrides[name]
+            elif self.has(name) and (part := self._pipeline_part(name, dtype)) is not None:
+                arguments[name] = part
+            elif isinstance(index.get(name), bool):
+                arguments[name] = index[name]
+            elif parameter.default is parameter.empty:
+                arguments[name] = None
         with self._reading("pipeline"):
-            pipe = kind.from_pretrained(self.folder, local_files_only=True, **parts)
-        if kind := self.changes.get("prediction_type"):
-            pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, prediction_type=kind)
-        if checker is not None:  # given to from_pretrained, it would be printed whole in a warning
-            pipe.register_modules(safety_checker=checker)
-        return pipe
+            return kind(**arguments)
 
-    def tensors_in_file(self, part: str) -> dict[str, torch.Tensor]:
+    def _pipeline_part(self, part: str, dtype: torch.dtype) -> Any:
+        """None for one that no build reads, such as an image encoder."""
+        if part in NETWORKS:
+            return self.load(part, dtype)
+        if part.startswith("tokenizer"):
+            return self.tokenizer(part)
+        if part == "scheduler":
+            with self._reading(part):
+                return self._class(part).from_config(self.scheduler_config())
+        return self.feature_extractor() if part == "feature_extractor" else None
+
+    def _file_content(self, part: str) -> dict[str, Any]:
+        return {
+            key: value for file in self.weight_files(part) for key, value in read_weights(file)[0].items()
+        }
+
+    def _load_safety_checker(self, dtype: torch.dtype) -> nn.Module:
+        """Through transformers, which has renamed its layers between versions."""
+        part = "safety_checker"
         with self._reading(part):
-            return single_file.find_weights(self.files[part], part, self.meta_model(part), self.config(part))
+            module, report = self._class(part).from_pretrained(
+                None,
+                config=self._transformers_config(part),
+                state_dict=self._file_content(part),
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are reported below, by name
+            )
+        if wrong := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+            raise self._misfit(part, f"{len(wrong)} are missing or of another shape: {', '.join(wrong[:3])}")
+        return module.eval().requires_grad_(False)
+
+    def _misfit(self, part: str, cause: str) -> CheckpointError:
+        if part not in self.files:
+            return CheckpointError(
+                f"the weights in {self.part_folder(part)} do not fit its config.json",
+                cause=cause,
+                fix="take both from the same model",
+            )
+        fix = "use a file made for this model's family" + (", or add --vae" if part == "vae" else "")
+        return CheckpointError(
+            f"{self.files[part].name} does not hold the weights of this {part}", cause=cause, fix=fix
+        )
 
     def part_folder(self, part: str) -> Path:
         if part in self.folders:
@@ -142,9 +192,12 @@ class Checkpoint:
             raise CheckpointError(
                 f"the {part} of {self.source} is missing",
                 cause=f"{INDEX} lists it, but there are no files in {self.folder / part}",
-                fix=DOWNLOAD_AGAIN,
+                fix=DOWNLOAD_MODEL,
             )
         return self.folder / part
+
+    def class_name(self, part: str) -> str:
+        return str(self._class(part).__name__)
 
     def _class(self, part: str) -> Any:
         if part in self.folders:
@@ -164,16 +217,11 @@ class Checkpoint:
 
     def check_uncompiled_parts(self) -> None:
         """Load the parts that run uncompiled, so that a slip in their files stops a build at its start."""
-        from transformers import CLIPImageProcessorPil, CLIPTokenizer
-
-        kinds = dict(
-            tokenizer=CLIPTokenizer, tokenizer_2=CLIPTokenizer, feature_extractor=CLIPImageProcessorPil
-        )
-        for part in filter(self.has, kinds):
-            with self._reading(part):
-                kinds[part].from_pretrained(self.folder / part)
-        with self._reading("scheduler"):
-            self._class("scheduler").from_config(read_json(self.folder / "scheduler/scheduler_config.json"))
+        for part in filter(self.has, ("tokenizer", "tokenizer_2")):
+            self.tokenizer(part)
+        if self.has("feature_extractor"):
+            self.feature_extractor()
+        self._class("scheduler")
 
     def _transformers_config(self, part: str) -> Any:
         return self._class(part).config_class.from_dict(read_json(self.folder / part / "config.json"))
@@ -184,14 +232,11 @@ class Checkpoint:
         try:
             with no_loading_bars():
                 yield
-        except (CheckpointError, MemoryError):
+        except (CheckpointError, MemoryError, Misfit):
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            if isinstance(error.__context__, JSONDecodeError):
-                cause += f" {error.__context__}"
             raise CheckpointError(
                 f"cannot load the {part} of {self.source}",
-                cause=f"{type(error).__name__}: {cause}",
-                fix=f"check the files in {self.folder}, or {DOWNLOAD_AGAIN}",
+                cause=f"{type(error).__name__}: " + str(error).strip().partition("\n")[0],
+                fix=f"check the files in {self.folders.get(part, self.folder / part)}",
             ) from error

@@ -40,8 +40,8 @@ def download_part(repo: str, token: str | None) -> Path:
     """A repository that holds one network, such as a VAE or a ControlNet."""
     try:
         folder = Path(hf_hub_download(repo, "config.json", token=token)).parent
-        if not choose_weights(path.name for path in folder.glob("*"))[1]:
-            wanted = choose_weights(list_repo_files(repo, revision=folder.name, token=token))[1]
+        if not choose_weights(path.name for path in folder.glob("*")):
+            wanted = choose_weights(list_repo_files(repo, revision=folder.name, token=token))
             snapshot_download(
                 repo, revision=folder.name, token=token, allow_patterns=["config.json", *wanted]
             )
@@ -70,7 +70,7 @@ def download_vocabulary(repo: str, token: str | None) -> list[str]:
 def _needed(part: str, listing: list[str]) -> list[str]:
     names = [path.name for path in map(Path, listing) if path.parent == Path(part)]
     if part in NETWORKS:
-        names = ["config.json", *choose_weights(names)[1]]
+        names = ["config.json", *choose_weights(names)]
     else:
         names = [name for name in names if name.endswith((".json", ".txt"))]
     return [f"{part}/{name}" for name in names]
@@ -78,7 +78,7 @@ def _needed(part: str, listing: list[str]) -> list[str]:
 
 def _cached(folder: Path) -> bool:
     names = [path.name for path in folder.glob("*")]
-    return bool(choose_weights(names)[1] if folder.name in NETWORKS else names)
+    return bool(choose_weights(names) if folder.name in NETWORKS else names)
 
 
 def _diagnose(error: Exception, repo: str, revision: str | None) -> tuple[str, str]:

@@ -9,8 +9,15 @@ from huggingface_hub.utils import validate_repo_id
 import ait_diffusion
 from ait_diffusion.compile.checkpoint import hub, single_file
 from ait_diffusion.compile.checkpoint.checkpoint import SEPARATE_PARTS, Checkpoint
-from ait_diffusion.compile.checkpoint.folder import INDEX, NETWORKS, find_weights, named_parts, read_json
-from ait_diffusion.runtime.adapters.weight_files import DOWNLOAD_AGAIN, check_weights
+from ait_diffusion.compile.checkpoint.folder import (
+    DOWNLOAD_MODEL,
+    INDEX,
+    NETWORKS,
+    find_weights,
+    named_parts,
+    read_json,
+)
+from ait_diffusion.runtime.adapters.weight_files import check_weights
 from ait_diffusion.runtime.errors import CheckpointError
 
 DEMO = Path(ait_diffusion.__file__).parent / "demo"
@@ -62,6 +69,7 @@ def resolve(
 
     index = read_json(folder / INDEX)
     listed = named_parts(index)
+    class_name = index.get("_class_name")  # A custom pipeline is saved as its module and its class.
     if "safety_checker" not in listed:
         skip = _SAFETY
     checkpoint = Checkpoint(
@@ -69,7 +77,7 @@ def resolve(
         source=source,
         revision=revision,
         folder=folder,
-        pipeline_class=str(index.get("_class_name")),
+        pipeline_class=str(class_name[-1] if isinstance(class_name, list) and class_name else class_name),
         parts=tuple(part for part in listed if part not in skip),
         changes={"prediction_type": prediction_type} if prediction_type else {},
         files={part: path for part in NETWORKS if is_file and part in listed},
@@ -79,7 +87,7 @@ def resolve(
             checkpoint = _with_part(checkpoint, part, given, token)
     for part in dict.fromkeys(_REQUIRED + checkpoint.parts):
         if part in checkpoint.files:
-            checkpoint.tensors_in_file(part)
+            checkpoint.state_dict(part)
         elif part not in checkpoint.folders:
             _check_part(checkpoint.part_folder(part))
     return checkpoint
@@ -158,4 +166,4 @@ def _check_part(folder: Path) -> None:
         whole = folder / "tokenizer.json"
         read_json(whole if whole.exists() else folder / "vocab.json")
         if not whole.exists() and not (folder / "merges.txt").is_file():
-            raise CheckpointError(f"{folder / 'merges.txt'} is missing", fix=DOWNLOAD_AGAIN)
+            raise CheckpointError(f"{folder / 'merges.txt'} is missing", fix=DOWNLOAD_MODEL)

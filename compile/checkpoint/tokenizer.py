@@ -1,7 +1,9 @@
-"""A CLIP tokenizer that needs no download."""
+"""A checkpoint's CLIP tokenizer, checked, and ones that need no download."""
 
 import gzip
 import importlib.util
+import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,9 +11,47 @@ from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTokenizer
 
+from ait_diffusion.compile.checkpoint.folder import DOWNLOAD_MODEL, read_json
+from ait_diffusion.runtime.adapters.weight_files import read_start
+from ait_diffusion.runtime.errors import CheckpointError
+
 START, END, WORD_END = "<|startoftext|>", "<|endoftext|>", "</w>"
 POSITIONS = 77
 CLIP_MERGES = 48894  # With 512 bytes and the two special tokens, CLIP's 49,408 tokens.
+
+
+def load_tokenizer(folder: Path) -> CLIPTokenizer:
+    """From clean copies of its files: transformers takes no byte-order mark."""
+    with tempfile.TemporaryDirectory(prefix="ait-diffusion-") as scratch:
+        for path in folder.glob("*.json"):
+            Path(scratch, path.name).write_text(json.dumps(read_json(path)))
+        if (merges := folder / "merges.txt").exists():
+            Path(scratch, merges.name).write_text(read_start(merges).decode("utf-8-sig").rstrip(), "utf-8")
+        source = folder / "tokenizer.json" if (folder / "tokenizer.json").exists() else merges
+        try:
+            tokenizer = CLIPTokenizer.from_pretrained(scratch)
+        except Exception as error:  # The Rust library raises this very class.
+            if "merges" not in str(error).lower() and "out of vocabulary" not in str(error):
+                raise
+            raise CheckpointError(
+                f"{source} is cut short or damaged", cause=str(error), fix=DOWNLOAD_MODEL
+            ) from None
+    check_merges(tokenizer, source)
+    return tokenizer
+
+
+def check_merges(tokenizer: CLIPTokenizer, source: Path) -> None:
+    """Each token is a byte or the result of a merge. With merges lost, words silently get other tokens."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    made = {"".join(pair) for pair in model["merges"]} | tokenizer.added_tokens_encoder.keys()
+    if lost := [
+        token for token in model["vocab"] if token not in made and len(token.removesuffix(WORD_END)) > 1
+    ]:
+        raise CheckpointError(
+            f"{source} is cut short or damaged",
+            cause=f"{len(lost):,} of the vocabulary's tokens come from none of its merges",
+            fix=DOWNLOAD_MODEL,
+        )
 
 
 def byte_tokenizer(words: Iterable[str] = (), *, pad_token: str = END) -> CLIPTokenizer:

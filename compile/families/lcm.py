@@ -7,7 +7,6 @@ from ait_diffusion.runtime.options import Task
 
 class LatentConsistency(StableDiffusion):
     name = "lcm"
-    saved_pipelines = "LatentConsistencyModel"
 
     @staticmethod
     def matches(checkpoint: Checkpoint) -> bool:

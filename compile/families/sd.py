@@ -17,6 +17,9 @@ from ait_diffusion.runtime.errors import CheckpointError
 from ait_diffusion.runtime.options import Task
 
 _TASK_NAMES: dict[Task, str] = {"txt2img": "", "img2img": "Img2Img", "inpaint": "Inpaint"}
+# The parts decide, since community pipelines save their own names. But these give the parts other inputs.
+_OTHER_PIPELINES = "Upscale|Pix2Pix|Depth|UnCLIP|LDM3D|GLIGEN|Variation|Adapter|AnimateDiff|Video|Marigold"
+_NETWORK_CLASSES = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL", "text_encoder": "CLIPTextModel"}
 
 
 class StableDiffusion:
@@ -24,9 +27,7 @@ class StableDiffusion:
     text_encoders: ClassVar[tuple[type[Clip], ...]] = (Clip,)
     unet: ClassVar[type[UNet]] = UNet
     addition_embed_type: ClassVar[str | None] = None
-    # How the class names start of the pipelines that it is saved from, and of those that are its reference.
-    saved_pipelines = "StableDiffusion(XL)?"
-    reference_pipelines = "StableDiffusion"
+    reference_pipelines = "StableDiffusion"  # How the names of their classes start.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -54,8 +55,9 @@ class StableDiffusion:
                 fix="use a model of the SD 1, SD 2, SDXL base or LCM families",
             )
         if checkpoint.has("controlnet") and (problem := next(controlnet_problems(checkpoint), None)):
+            source = checkpoint.changes.get("controlnet", checkpoint.source)
             raise CheckpointError(
-                f"the ControlNet {checkpoint.changes['controlnet']} cannot be built with this model",
+                f"the ControlNet {source} cannot be built with this model",
                 cause=problem,
                 fix="use a plain ControlNet that was trained on this model's family",
             )
@@ -77,8 +79,11 @@ class StableDiffusion:
 
     def _problems(self) -> Iterator[str]:
         checkpoint = self.checkpoint
-        if not re.fullmatch(f"{self.saved_pipelines}(Img2Img|Inpaint)?Pipeline", checkpoint.pipeline_class):
+        if re.search(_OTHER_PIPELINES, checkpoint.pipeline_class):
             yield f"it is a {checkpoint.pipeline_class}"
+        for part, wanted in _NETWORK_CLASSES.items():
+            if not checkpoint.class_name(part).startswith(wanted):
+                yield f"its {part} is a {checkpoint.class_name(part)}"
         unet, vae = checkpoint.config("unet"), checkpoint.config("vae")
         if unet["in_channels"] not in (vae["latent_channels"], 2 * vae["latent_channels"] + 1):
             yield f"its UNet takes {unet['in_channels']} channels"

@@ -46,5 +46,8 @@ def export(
             meta_model.set_submodule(name, _Sinusoid(child))
     with torch.no_grad():
         program = torch.export.export(_Caller(meta_model, call), (dict(inputs),), strict=False)
+    for node in list(program.graph.nodes):  # They would keep alive what only an unused output needs.
+        if getattr(node.target, "__name__", "").startswith("_assert"):
+            program.graph.erase_node(node)
     program.graph.eliminate_dead_code()
     return program

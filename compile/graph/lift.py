@@ -207,7 +207,7 @@ class Lifter:
         name = target.__name__.split(".")[0]
         if name == "getitem":
             return target(*args)
-        if name in IDENTITIES or name.startswith("_assert"):
+        if name in IDENTITIES:
             return args[0]
         if not any(isinstance(x, View | WeightRecipe) for x in leaves(dict(enumerate(args)))):  # type: ignore[arg-type]
             return target(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))

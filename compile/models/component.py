@@ -119,15 +119,12 @@ class Component(ABC):
             for nodes in (program.inputs(), program.outputs)
         )
         used = _dimensions(inputs)
-        shapes = dict(self.meta_model().named_parameters())
+        shapes = {name: value.shape for name, value in self.meta_model().named_parameters()}
         return Interface(
             dims={name: span for name, span in self.ranges.items() if name in used},
             inputs=inputs,
             outputs=outputs,
-            weights={
-                name: self._spec(*weight.evaluate(shapes.__getitem__, "meta").shape)
-                for weight, name in program.weights().items()
-            },
+            weights={name: self._spec(*weight.shape(shapes)) for weight, name in program.weights().items()},
         )
 
     def native_dims(self, images: int = 1) -> Dims:

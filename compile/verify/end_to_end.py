@@ -1,6 +1,7 @@
 """The last check of a build: a few guided steps and a decode in the real runtime, against diffusers'."""
 
 import gc
+import json
 import math
 from dataclasses import replace
 from itertools import chain, repeat
@@ -25,9 +26,9 @@ from ait_diffusion.compile.verify.reference import (
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import EndToEndReference, Manifest, Verification
 from ait_diffusion.runtime.errors import BuildError, CodegenError
-from ait_diffusion.runtime.options import SchedulerName
+from ait_diffusion.runtime.families import family_of
+from ait_diffusion.runtime.options import Options, SchedulerName
 from ait_diffusion.runtime.pipeline import Pipeline
-from ait_diffusion.runtime.sampling.schedule import make_scheduler
 from ait_diffusion.runtime.verify.end_to_end import EndToEndCase, Generated, worst_image_error
 
 # On a GPU the first step captures a graph, and the others replay it. The second also reads the history.
@@ -139,8 +140,12 @@ class _Reference:
         self._dtype = getattr(torch, manifest.dtype)
         self._vae_dtype = getattr(torch, manifest.modules["vae"].inputs["latents"].dtype)
         parts = tuple(part for part in checkpoint.parts if part != "safety_checker")
-        self._pipe = reference_pipeline(replace(checkpoint, parts=parts), torch.float32)
-        self._pipe.scheduler = make_scheduler(checkpoint.scheduler_config(), SCHEDULER)
+        options = Options.parse({"prompt": "", "scheduler": SCHEDULER})
+        choice = family_of(manifest).scheduler(json.dumps(checkpoint.scheduler_config()), options)
+        self._pipe = reference_pipeline(
+            replace(checkpoint, parts=parts), torch.float32, scheduler=choice.make()
+        )
+        self._pipe.scheduler = choice.make()  # As it was before the pipeline's own fixes.
         self._networks = [part for part in self._pipe.components.values() if isinstance(part, nn.Module)]
         weight_bytes = sum(weight.nbytes for network in self._networks for weight in network.parameters())
         needed = weight_bytes + DECODE_BYTES * pixels

@@ -44,14 +44,12 @@ def emulate_precision(model: nn.Module, dtype: torch.dtype) -> None:
         layer.register_forward_hook(round_output)
 
 
-def reference_pipeline(checkpoint: Checkpoint, dtype: torch.dtype, task: Task = "txt2img") -> Any:
+def reference_pipeline(
+    checkpoint: Checkpoint, dtype: torch.dtype, task: Task = "txt2img", **parts: Any
+) -> Any:
     """The pipeline that runs the same networks in a step as the bundle does, given `example_images`."""
     name = family_of(checkpoint).reference_pipeline_class("inpaint" if checkpoint.is_inpainting else task)
-    parts: dict[str, Any] = {"image_encoder": None}  # A model may list one, whose weights no build fetches.
-    if checkpoint.has("controlnet"):
-        parts["controlnet"] = checkpoint.load("controlnet", dtype)
     pipe = replace(checkpoint, pipeline_class=name).pipeline(dtype, **parts)
-    pipe.watermark = None  # SDXL's adds one wherever the invisible-watermark package is installed.
     pipe.set_progress_bar_config(disable=True)
     return pipe
 

@@ -20,10 +20,10 @@ from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.gpu_claim import GpuClaim
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
-from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError, RequestError
+from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.parameters import save_png
-from ait_diffusion.runtime.pipeline import GeneratedImage, Pipeline
+from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
 
 MAX_REQUESTS = 128
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
@@ -40,14 +40,6 @@ class _Request:
     step: int = 0
     warnings: list[str] = field(default_factory=list)
     results: dict[int, tuple[bytes, int, bool]] = field(default_factory=dict)
-
-
-def _check_pixels(count: int, width: int, height: int) -> None:
-    if count * width * height > MAX_PIXELS:
-        raise RequestError(
-            f"{count} images of {width}x{height} are more than the {MAX_PIXELS} pixels of one request",
-            fix="ask for fewer or smaller images",
-        )
 
 
 class Service:
@@ -83,7 +75,9 @@ class Service:
         service = cls(pipe, record, gpu)
         # cuBLAS and cuDNN keep state per thread, so the stepping thread needs a request of its own.
         service._record = lambda *_: None
-        service.submit(Options.parse({"prompt": "", "num_inference_steps": 2})).result()
+        service.submit(
+            Options.parse({"prompt": "", "num_inference_steps": 2, "scheduler": WARM_UP_SCHEDULER})
+        ).result()
         service._record = record
         return service
 
@@ -92,16 +86,13 @@ class Service:
         ticket = Ticket(on_progress)
         ticket.when_ended(self._ended)
         try:
-            jobs = self._pipe.start(options)
-            _check_pixels(len(jobs), *jobs[0].request.size)
+            self._check_room()  # Before any work for it, and again once it has the lock.
+            jobs = self._pipe.start(options, max_pixels=MAX_PIXELS)
             loras = jobs[0].request.loras
             request = _Request(time.monotonic(), sum(job.steps for job in jobs), len(jobs))
             ticket.progress = (0, request.steps)
             with self._changed:
-                if self.fault or self._closed:
-                    raise self.fault or DeviceError("the worker is shutting down")
-                if len(self._requests) >= MAX_REQUESTS:
-                    raise BusyError(f"the worker already holds {MAX_REQUESTS} requests", fix="retry later")
+                self._check_room()
                 self._requests[ticket] = request
                 self._arrivals.append(
                     [QueuedImage(ticket, index, job, loras) for index, job in enumerate(jobs)]
@@ -123,6 +114,12 @@ class Service:
         self._pipe.close()
         if self._gpu:
             self._gpu.release()
+
+    def _check_room(self) -> None:
+        if self.fault or self._closed:
+            raise self.fault or DeviceError("the worker is shutting down")
+        if len(self._requests) >= MAX_REQUESTS:
+            raise BusyError(f"the worker already holds {MAX_REQUESTS} requests", fix="retry later")
 
     def _run(self) -> None:
         while not self.fault and self._run_one_batch():

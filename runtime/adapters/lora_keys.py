@@ -1,17 +1,37 @@
-"""The layer that a LoRA's key means, in each of the styles that trainers write."""
+"""The layer that a LoRA's key means, and its tensor's role, in each of the styles that trainers write."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 _PREFIXES = {
-    "text_encoder_2": ("lora_te2_", "text_encoder_2_"),
-    "text_encoder": ("lora_te1_", "lora_te_", "text_encoder_"),
-    "unet": ("lora_unet_", "unet_", "diffusion_model_"),
+    "text_encoder_2": "lora_te2|text_encoder_2|(text_encoders_)?clip_g(_transformer)?",
+    "text_encoder": "lora_te1?|(text_encoders_)?clip_[lh](_transformer)?|text_encoder",
+    "unet": "(lora_|oft_)?unet|(model_)?diffusion_model",
 }
-_KEY = re.compile(
-    r"(?P<layer>.+?)[._](?:(?P<alpha>alpha)"
-    r"|(?:lora_linear_layer\.|lora[._])(?P<half>down|up|A|B)(?:\.\w+)?\.weight)"
+# What a tensor is for, by how its key ends. PEFT may put an adapter's name after its own endings.
+_ROLES = {
+    r"(lora_linear_layer\.|lora[._])(up|B)(\.\w+)?\.weight": "up",
+    r"(lora_linear_layer\.|lora[._])(down|A)(\.\w+)?\.weight": "down",
+    r"lora_mid\.weight": "mid",
+    r"lora_B(\.\w+)?\.bias": "up_bias",
+    r"lora_magnitude_vector(\.\w+)*": "magnitude",
+    r"w_norm": "diff",
+    r"b_norm": "diff_b",
+    r"oft_R\.weight": "oft_upper",
+    r"oft_R\.scaled_oft": "oft_is_scaled",
+    **{rf"{name}\.weight": name for name in ("a1", "a2", "b1", "b2", "bm")},
+}
+_OWN_NAMES = (  # Endings that are the role's name.
+    "up|down|mid|magnitude|residual|alpha|scale|dora_scale|diff|diff_b|bias_(indices|values|size)"
+    "|hada_(w[12]_[ab]|t[12])|lokr_(w[12](_[ab])?|t2)|[ab][12]|bm|oft_(blocks|constraint|upper|is_scaled)"
+    "|rescale|(in|out)put_gains|on_input|weight"
 )
+_KEY = re.compile(
+    r"(?P<layer>.+?)(?:"
+    + "".join(rf"[._](?P<role{number}>{pattern})|" for number, pattern in enumerate(_ROLES))
+    + rf"\.(?P<own>{_OWN_NAMES})(?:\.default)?)"
+)
+_ROLE_GROUPS = {f"role{number}": role for number, role in enumerate(_ROLES.values())}
 _LDM_LAYERS = {
     "conv_in": "input_blocks.0.0",
     "conv_norm_out": "out.0",
@@ -37,17 +57,22 @@ def flatten(layer: str) -> str:
 
 
 def parse_key(key: str) -> tuple[str, str, str] | None:
-    """The checkpoint part, the flattened layer and "down", "up" or "alpha"; None for any other key."""
+    """The checkpoint part, the flattened layer and the tensor's role; None for any other key."""
     if not (match := _KEY.fullmatch(key)):
         return None
-    role = match["alpha"] or {"A": "down", "B": "up"}.get(match["half"], match["half"])
+    role = match["own"] or _ROLE_GROUPS[str(match.lastgroup)]
     layer = flatten(match["layer"].replace("base_model.model.", "").replace(".processor", ""))
     layer = re.sub(r"(attn\d_to_out)$", r"\1_0", layer)  # As diffusers' attention processors saved it.
-    for part, prefixes in _PREFIXES.items():
-        for prefix in prefixes:
-            if layer.startswith(prefix):
-                return part, layer.removeprefix(prefix), role
+    layer = layer.removeprefix("lycoris_")
+    for part, prefix in _PREFIXES.items():
+        if prefixed := re.match(f"({prefix})_", layer):
+            return part, layer[prefixed.end() :], role
     return "text_encoder" if layer.startswith("encoder_layers_") else "unet", layer, role
+
+
+def is_lora(keys: Iterable[str]) -> bool:
+    """A plain checkpoint's keys end in "weight" too, as those of (IA)^3 do."""
+    return any(parsed and parsed[2] != "weight" for parsed in map(parse_key, keys))
 
 
 def ldm_names(layers: Collection[str]) -> dict[str, str]:

@@ -1,25 +1,21 @@
-"""Weight files as people share them: safetensors, or a pickle read by torch's weights-only loader."""
+"""Weight files as people share them: safetensors or a pickle, whatever the name says."""
 
-import pickle
-import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
+from ait_diffusion.runtime.adapters.pickles import flatten_tensors, load_pickle
 from ait_diffusion.runtime.errors import CheckpointError
 
-DOWNLOAD_AGAIN = "download or copy the model again"
-_OLD_PICKLE = b"\x80\x02"  # torch's format before zip, which has no index to check
+DOWNLOAD_AGAIN = "download or copy it again"
+_ZIP, _OLD_PICKLE = b"PK\x03\x04", b"\x80\x02\x8a"  # torch's two formats. The old one has no index to check.
+_HEADER_START = 8  # Where a safetensors file's JSON begins.
 
 
-class _Ignored:
-    """Stands in for the training callback that the original checkpoints mention."""
-
-
-def read_start(path: Path, size: int = -1) -> bytes:
+def read_start(path: Path, size: int = -1, if_missing: str = "check the path") -> bytes:
     try:
         with path.open("rb") as file:
             if file.peek().startswith(b"version https://git-lfs"):
@@ -30,54 +26,65 @@ def read_start(path: Path, size: int = -1) -> bytes:
                 )
             return file.read(size)
     except OSError as error:
-        fix = DOWNLOAD_AGAIN if isinstance(error, FileNotFoundError) else ""
+        fix = if_missing if isinstance(error, FileNotFoundError) else ""
         raise CheckpointError(f"cannot read {path}", cause=str(error.strerror), fix=fix) from None
 
 
-def check_weights(path: Path) -> None:
-    """Refuse a file that is not whole, without reading its tensors."""
-    start = read_start(path, 2)
+def check_weights(path: Path, if_missing: str = "check the path") -> bool:
+    """Refuse a file that is not whole, without reading its tensors. Return whether it is safetensors."""
+    start = read_start(path, 64, if_missing)
     try:
-        if _is_safetensors(path):
-            with safe_open(path, "numpy"):  # compares the header with the file's length
-                pass
-        elif start != _OLD_PICKLE:
+        if start.startswith(_ZIP):
             zipfile.ZipFile(path).close()
+        elif start[_HEADER_START:].startswith(b"{") and start[_HEADER_START - 1] == 0:
+            with safe_open(path, "numpy"):  # It compares the header with the file's length.
+                return True
+        elif not start.startswith(_OLD_PICKLE):
+            raise _not_weights(path, start)
     except (SafetensorError, zipfile.BadZipFile) as error:
         raise _damaged(path, error) from None
+    return False
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's content, mapped rather than read where its format allows, and its metadata."""
-    check_weights(path)
-    if _is_safetensors(path):
+    if check_weights(path):
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
-    callback = (_Ignored, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint")
     try:
-        with torch.serialization.safe_globals([callback]):
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        content = load_pickle(path)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # torch reports a bad file with any kind of exception.
         raise CheckpointError(
-            f"{path} holds more than weights",
-            cause=f"loading it would run {wanted[1] if wanted else 'code'}",
+            f"{path} cannot be read as weights",
+            cause=str(error).strip().partition("\n")[0],
             fix="use the .safetensors version of this file",
         ) from None
-    except Exception as error:  # torch reports a bad file with any kind of exception.
-        raise _damaged(path, error) from None
+    if isinstance(content, Tensor):
+        return {path.stem: content}, {}
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} holds a {type(content).__name__}, not named weights")
-    return {str(key): value for key, value in content.get("state_dict", content).items()}, {}
+        raise CheckpointError(f"{path} holds no named weights")
+    state_dict = content.get("state_dict")
+    return flatten_tensors(state_dict if isinstance(state_dict, dict) else content), {}
 
 
-def _is_safetensors(path: Path) -> bool:
-    return path.suffix.lower() in (".safetensors", ".sft")
+def _not_weights(path: Path, start: bytes) -> CheckpointError:
+    if len(start) <= _HEADER_START or not any(start):  # Downloaders allocate a file before they fill it.
+        return _damaged(path, "it has no header")
+    if start.lstrip().startswith(b"<"):
+        return CheckpointError(
+            f"{path} is a web page, not a weight file",
+            fix="download the file's own link, logged in if need be",
+        )
+    return CheckpointError(
+        f"{path} is not a weight file", cause="it is neither safetensors nor torch's format"
+    )
 
 
-def _damaged(path: Path, error: Exception) -> CheckpointError:
+def _damaged(path: Path, problem: object) -> CheckpointError:
     return CheckpointError(
         f"{path} is cut short or damaged",
-        cause=f"its {path.stat().st_size:,} bytes are not a whole weight file ({error})",
+        cause=f"its {path.stat().st_size:,} bytes are not a whole weight file ({problem})",
         fix=DOWNLOAD_AGAIN,
     )

@@ -5,9 +5,12 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -27,8 +30,12 @@ DEMO_NOTICE = (
 
 
 def describe_file(path: Path) -> File:
+    sha256, crc32 = hashlib.sha256(), 0
     with path.open("rb") as file:
-        return File(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+        while chunk := file.read(1 << 20):
+            sha256.update(chunk)
+            crc32 = zlib.crc32(chunk, crc32)
+        return File(size=file.tell(), sha256=sha256.hexdigest(), crc32=crc32)
 
 
 def describe_files(folder: Path, names: Iterable[str]) -> dict[str, File]:
@@ -74,9 +81,9 @@ class Bundle:
         bundle = cls(folder, _read_manifest(folder / MANIFEST))
         for name, file in bundle.manifest.files.items():
             if not (folder / name).is_file():
-                raise bundle._damaged(f"{name} is missing")
+                raise bundle.damaged(f"{name} is missing")
             if (size := (folder / name).stat().st_size) != file.size:
-                raise bundle._damaged(f"{name} has {size} bytes instead of {file.size}")
+                raise bundle.damaged(f"{name} has {size} bytes instead of {file.size}")
         return bundle
 
     @classmethod
@@ -88,9 +95,26 @@ class Bundle:
         return bundle
 
     def check_hashes(self, names: Iterable[str] | None = None) -> None:
-        for name, file in describe_files(self.path, self.manifest.files if names is None else names).items():
-            if file != self.manifest.files.get(name):
-                raise self._damaged(f"{name} does not match its SHA-256 in the manifest")
+        def check(name: str) -> None:
+            with self.reading(name) as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name].sha256:
+                    raise self.mismatch(name)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(check, self.manifest.files if names is None else names))
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[BufferedReader]:
+        try:
+            with (self.path / name).open("rb") as file:
+                yield file
+        except OSError as error:
+            raise BundleError(
+                f"cannot read {name} in the bundle {self.path}", cause=str(error.strerror)
+            ) from None
+
+    def mismatch(self, name: str) -> BundleError:
+        return self.damaged(f"{name} does not match its checksum in the manifest")
 
     def check_host(self, device: "str | torch.device | None" = None) -> "torch.device":
         """The device to run on, if this host can run the bundle's native code there."""
@@ -136,11 +160,14 @@ class Bundle:
             raise RequestError(
                 f"{width}x{height} is out of range: "
                 f"the bundle was built for width {widths} and height {heights}",
-                fix=self.build_command(wider, higher),
+                fix=self.build_command(wider, higher, in_place=True),
             )
         return width, height
 
-    def build_command(self, width: Range | None = None, height: Range | None = None) -> str:
+    def build_command(
+        self, width: Range | None = None, height: Range | None = None, *, in_place: bool = False
+    ) -> str:
+        """`in_place` replaces this bundle with one for the same kind of device."""
         manifest = self.manifest
         words = ["compile.py", "--model", manifest.source]
         words += ["--revision", manifest.revision] if manifest.revision else []
@@ -148,10 +175,20 @@ class Bundle:
             words += [f"--{name.replace('_', '-')}", value]
         for option, files in {"--lora": manifest.loras, "--textual-inversion": manifest.inversions}.items():
             words += [f"{option}={name}={self.path / file}" for name, file in files.items()]
-        words += ["--backend", manifest.backend] if manifest.device_type == "cuda" else []
+        if "vae_encoder" not in manifest.modules:
+            words.append("--no-vae-encoder")
+        if not manifest.safety_checker:
+            words.append("--no-safety-checker")
+        if manifest.device_type == "cuda":
+            words += ["--backend", manifest.backend]
+        if in_place:
+            words += ["--out", str(self.path)]
+            words += (
+                ["--device", manifest.device_type] if manifest.verified else ["--arch", manifest.architecture]
+            )
         words += ["--width", str(width or manifest.width), "--height", str(height or manifest.height)]
         return shlex.join([*words, "--batch-size", str(manifest.max_batch)])
 
-    def _damaged(self, cause: str) -> BundleError:
-        fix = f"copy it again, or rebuild it: {self.build_command()}"
+    def damaged(self, cause: str) -> BundleError:
+        fix = f"copy it again, or rebuild it: {self.build_command(in_place=True)}"
         return BundleError(f"the bundle {self.path} is damaged", cause=cause, fix=fix)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 2  # Version 1 lacks `fallbacks`, `pdl` and `picture*`, and opens with their defaults.
+FORMAT_VERSION = 2  # Version 1 lacks `fallbacks`, `pdl`, `picture*` and `crc32`, and opens without them.
 
 FamilyName = Literal["sd", "sdxl", "lcm"]
 
@@ -131,6 +131,7 @@ class ModuleSpec(Interface):
 class File(Record):
     size: int
     sha256: str
+    crc32: int | None = None  # For the check of the weights at every load.
 
 
 class Latents(Record):

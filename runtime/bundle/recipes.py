@@ -4,7 +4,7 @@ A recipe is data, so the packing and folding chosen for one checkpoint replay on
 same architecture. Convolution weights are [out, height, width, in]; linear weights are [out, in].
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,19 @@ from torch import Tensor
 # sums of the 3, for even outputs, odd outputs, and the last output of an odd size.
 UPSAMPLE_PHASES = (((1, 0, 0), (0, 1, 1)), ((1, 1, 0), (0, 0, 1)), ((1, 0, 0), (0, 1, 0)))
 
+# The 3 taps again, as sums of the even phase's 2 and the odd phase's 2.
+_UPSAMPLE_INVERSE = (((1, 0), (0, 0)), ((0, 1), (0, -1)), ((0, 0), (0, 1)))
+_EVEN_AND_ODD_PHASES = (0, 1, 3, 4)
+
 
 def _upsample_taps(weight: Tensor, phases: int) -> Tensor:
     sums = weight.new_tensor(UPSAMPLE_PHASES[:phases])
     return torch.einsum("pay,qbx,nyxc->pqnabc", sums, sums, weight)
+
+
+def _undo_upsample_taps(taps: Tensor) -> Tensor:
+    undo = taps.new_tensor(_UPSAMPLE_INVERSE)
+    return torch.einsum("ypa,xqb,pqnabc->nyxc", undo, undo, taps[:2, :2])
 
 
 # Every other step must be linear in all its tensors at once, which the LoRA swap relies on.
@@ -67,6 +76,58 @@ class WeightRecipe:
         for arg in self.args:
             if isinstance(arg, WeightRecipe):
                 yield from arg.parameters()
+
+    def shape(self, shapes: Mapping[str, Sequence[int]]) -> torch.Size:
+        """Given those of the parameters."""
+        return self.evaluate(lambda name: torch.empty(shapes[name], device="meta"), "meta").shape
+
+    def cofactors(self, changed: Container[str]) -> Iterator[str]:
+        """The parameters that are multiplied by a `changed` one. No others affect how the result changes."""
+        if self.step in BILINEAR_STEPS:
+            for one, other in (self.args, self.args[::-1]):
+                if any(name in changed for name in one.parameters()):
+                    yield from other.parameters()
+        for arg in self.args:
+            if isinstance(arg, WeightRecipe):
+                yield from arg.cofactors(changed)
+
+    def unpack(
+        self, value: Tensor, shapes: Mapping[str, Sequence[int]], parameter: Callable[[str], Tensor]
+    ) -> Iterator[tuple[str, int, Tensor]]:
+        """Undo `evaluate` where that is possible: each parameter's name, first column and values.
+
+        `parameter` is asked only for the gains that a weight was multiplied by.
+        """
+        if self.step == "parameter":
+            yield self.args[0], 0, value
+            return
+        if self.step == "stack":
+            parts = value.split([arg.shape(shapes)[0] for arg in self.args])
+            for arg, part in zip(self.args, parts, strict=True):
+                yield from arg.unpack(part, shapes, parameter)
+            return
+        first_column = 0
+        match self.step, self.args[1:]:
+            case "matrix", _:
+                pass
+            case "columns", (start, _):
+                first_column = start
+            case "channels_last", _:
+                value = value.permute(0, 3, 1, 2)
+            case "as_filter", _:
+                value = value[:, 0, 0]
+            case "pad", padding:
+                value = torch.nn.functional.pad(value, [-size for size in padding])
+            case "multiply", (gains,):
+                value = (value / gains.evaluate(parameter, value.device)).nan_to_num(0, 0, 0)
+            case "upsample_taps", _:
+                value = _undo_upsample_taps(value)
+            case "phases", phases if phases == _EVEN_AND_ODD_PHASES:
+                value = value.unflatten(0, (2, 2, -1))
+            case _:
+                return
+        for name, column, values in self.args[0].unpack(value, shapes, parameter):
+            yield name, first_column + column, values
 
     def to_json(self) -> list[Any]:
         return [self.step, *(arg.to_json() if isinstance(arg, WeightRecipe) else arg for arg in self.args)]

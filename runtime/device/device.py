@@ -77,12 +77,15 @@ class Device:
         if os.getpid() != self._pid:
             raise fork_error(self.name)
         with self._lock, self.explaining_errors(), torch.no_grad(), ExitStack() as stack:
-            if self._unusable:
-                raise self._unusable.with_traceback(None)
+            self.check_usable()
             if self._stream:
                 stack.enter_context(torch.cuda.device(self.torch_device))
                 stack.enter_context(torch.cuda.stream(self._stream))
             yield
+
+    def check_usable(self) -> None:
+        if self._unusable:
+            raise self._unusable.with_traceback(None)
 
     def upload(self, tensor: Tensor) -> Tensor:
         """A copy on the device, made without waiting for the stream."""

@@ -1,7 +1,7 @@
 """Latent consistency models: Stable Diffusion distilled to a few steps."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ait_diffusion.runtime.families.sd import StableDiffusion
 from ait_diffusion.runtime.options import Task
@@ -13,4 +13,5 @@ class LatentConsistency(StableDiffusion):
         key: replace(params, num_inference_steps=4, guidance_scale=8.5)
         for key, params in StableDiffusion.defaults.items()
     }
+    scheduler_fixes: ClassVar[dict[Task, dict[str, Any]]] = {}
     strength_keeps_all_steps = True

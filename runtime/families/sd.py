@@ -1,7 +1,7 @@
 """Stable Diffusion 1 and 2. Every other family subclasses this, and overrides what differs."""
 
 from dataclasses import asdict, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,10 @@ from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.options import SIZE_CONDITIONING_OPTIONS, Options, Task
 from ait_diffusion.runtime.sampling.request import Request, SamplingParams
+from ait_diffusion.runtime.sampling.schedulers import SchedulerChoice
+from ait_diffusion.runtime.utils.imports import lazy_imports
+
+_FIXES: dict[str, Any] = {"steps_offset": 1, "clip_sample": False}
 
 
 class StableDiffusion:
@@ -25,6 +29,12 @@ class StableDiffusion:
         ("txt2img", True): SamplingParams(),
         ("img2img", True): SamplingParams(strength=0.8, controlnet_conditioning_scale=0.8),
         ("inpaint", True): SamplingParams(strength=1.0, controlnet_conditioning_scale=0.5),
+    }
+    # What diffusers' pipelines override in a checkpoint's scheduler configuration, by task.
+    scheduler_fixes: ClassVar[dict[Task, dict[str, Any]]] = {
+        "txt2img": _FIXES,
+        "img2img": _FIXES,
+        "inpaint": _FIXES | {"skip_prk_steps": True},
     }
     has_size_conditioning = False
     strength_keeps_all_steps = False  # Whether a strength compresses the schedule, and does not cut it short.
@@ -47,6 +57,13 @@ class StableDiffusion:
         defaults = self.defaults[options.task, options.control_image is not None]
         return replace(defaults, **options.model_dump(include=set(asdict(defaults)), exclude_none=True))
 
+    @classmethod
+    def scheduler(cls, config: str, options: Options) -> SchedulerChoice:
+        """`config` is the checkpoint's, as JSON."""
+        task = options.task if options.control_image is None else "txt2img"  # ControlNet's add no fixes.
+        fixes = tuple(cls.scheduler_fixes.get(task, {}).items())
+        return SchedulerChoice(config, fixes, options.scheduler, options.timestep_spacing)
+
     def uses_cfg(self, params: SamplingParams) -> bool:
         """A guidance-distilled UNet takes the scale as an input, and needs no unconditional row."""
         return params.guidance_scale > 1 and "guidance" not in self._conditioning_inputs
@@ -65,7 +82,7 @@ class StableDiffusion:
 
     def _sinusoid(self, name: str, values: list[float], flip_sin_to_cos: bool, freq_shift: float) -> Tensor:
         """The embeddings of `values`, side by side, for the conditioning module's input `name`."""
-        from diffusers.models.embeddings import get_timestep_embedding
-
+        with lazy_imports:
+            from diffusers.models.embeddings import get_timestep_embedding
         width = int(self._conditioning_inputs[name].shape[-1]) // len(values)
         return get_timestep_embedding(torch.tensor(values), width, flip_sin_to_cos, freq_shift).view(1, -1)

@@ -1,6 +1,6 @@
 """SDXL base: two text encoders, and size conditioning."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -22,6 +22,7 @@ class StableDiffusionXL(StableDiffusion):
         ),
         ("inpaint", True): SamplingParams(guidance_scale=5.0, strength=0.9999),
     }
+    scheduler_fixes: ClassVar[dict[Task, dict[str, Any]]] = {}
     has_size_conditioning = True
 
     def clip_skip_embeds(self, clip: Module, hidden_states: Tensor) -> Tensor:

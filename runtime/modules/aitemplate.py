@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec, TensorSpec
 from ait_diffusion.runtime.errors import BundleError, ModuleError
-from ait_diffusion.runtime.modules.base import Module
+from ait_diffusion.runtime.modules.base import Module, ModuleFiles
 
 DTYPES = {"float16": 1, "float32": 2, "int32": 3, "int64": 4, "bfloat16": 6}
 
@@ -72,11 +71,11 @@ def _delete(library: ctypes.CDLL, handle: c_void_p, allocator: _Allocator, pid: 
 class AITemplateModule(Module):
     """It keeps its activations in one block for the largest size, and reads the weights in place."""
 
-    def __init__(self, folder: Path, name: str, spec: ModuleSpec, device: torch.device) -> None:
-        super().__init__(folder, name, spec, device)
-        self._path = folder / spec.library
+    def __init__(self, name: str, spec: ModuleSpec, files: ModuleFiles, device: torch.device) -> None:
+        super().__init__(name, spec, files, device)
+        self._path = files.path
         try:
-            self._library = ctypes.CDLL(str(self._path))
+            self._library = ctypes.CDLL(files.library)
             self._library.AitDiffusionLastError.restype = c_char_p
             self._library.AitDiffusionIndexLimits.restype = c_char_p
         except (OSError, AttributeError) as error:

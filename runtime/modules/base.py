@@ -2,28 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec, TensorSpec
-from ait_diffusion.runtime.errors import BundleError, ModuleError
+from ait_diffusion.runtime.errors import ModuleError
 
 ALIGNMENT = 16  # Bytes. GPU kernels read in vectors of this size.
+
+
+@dataclass(frozen=True)
+class ModuleFiles:
+    path: Path  # Of the library, for messages.
+    library: str  # What to dlopen, which may be a copy of it.
+    weights: Mapping[str, Tensor]
 
 
 class Module(ABC):
     """A compiled module and its weights. It runs on the current stream of its device."""
 
-    def __init__(self, folder: Path, name: str, spec: ModuleSpec, device: torch.device) -> None:
+    def __init__(self, name: str, spec: ModuleSpec, files: ModuleFiles, device: torch.device) -> None:
         self.name, self.spec, self.device = name, spec, device
-        try:
-            tensors = load_file(folder / spec.weights_file, device=str(device))
-        except SafetensorError as error:
-            raise BundleError(f"{folder / spec.weights_file} cannot be read", cause=str(error)) from None
+        tensors = {key: tensor.to(device) for key, tensor in files.weights.items()}
         self._check(spec.weights, tensors)
         self.weights = {key: tensors[key] for key in spec.weights}
 

@@ -1,7 +1,6 @@
 """The loader for modules built by AOTInductor."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec
 from ait_diffusion.runtime.errors import BundleError
-from ait_diffusion.runtime.modules.base import Module
+from ait_diffusion.runtime.modules.base import Module, ModuleFiles
 
 
 class InductorModule(Module):
-    def __init__(self, folder: Path, name: str, spec: ModuleSpec, device: torch.device) -> None:
-        super().__init__(folder, name, spec, device)
-        library = str(folder / spec.library)
+    def __init__(self, name: str, spec: ModuleSpec, files: ModuleFiles, device: torch.device) -> None:
+        super().__init__(name, spec, files, device)
+        library = files.library
         aoti: Any = torch._C._aoti
         try:
             if device.type == "cuda":
@@ -25,7 +24,7 @@ class InductorModule(Module):
                 self._runner = aoti.AOTIModelContainerRunnerCpu(library, 1)
         except RuntimeError as error:
             raise BundleError(
-                f"{library} cannot be loaded",
+                f"{files.path} cannot be loaded",
                 cause=str(error).splitlines()[0],
                 fix="build the bundle on this host, or on one whose C and C++ libraries are no newer",
             ) from None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ait_diffusion.runtime.bundle.limits import SPARE_TOKENS
 from ait_diffusion.runtime.bundle.manifest import CFG_BATCH
 from ait_diffusion.runtime.device.device import Device
 from ait_diffusion.runtime.families.sd import StableDiffusion
@@ -33,7 +34,7 @@ class Conditioner:
         return request.cfg_batch if is_per_row else 1
 
     def _text_and_time(self, request: Request) -> dict[str, Tensor]:
-        module, timesteps = self.modules["conditioning"], request.schedule.timesteps
+        module, timesteps = self.modules["conditioning"], request.schedule.timesteps.float()
         rows = self._rows_per_step(request)
         inputs = self._encode_prompts(request.prompts)
         for name, value in self.family.added_conditioning(request).items():
@@ -53,6 +54,9 @@ class Conditioner:
         results: dict[str, Tensor] = {}
         for name, chunks in prompts.token_ids.items():
             call = self.device.prepare(self.modules[name], {"texts": prompts.cfg_batch})
+            if (vectors := prompts.word_vectors.get(name)) is not None:
+                spare_rows = call.module.weight_from("token_embedding.weight")[-SPARE_TOKENS:]
+                spare_rows[: len(vectors)] = self.device.upload(vectors)
             per_chunk = []
             for token_ids in chunks:
                 call.inputs["token_ids"].copy_(self.device.upload(token_ids))

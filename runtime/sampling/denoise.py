@@ -1,6 +1,7 @@
 """The denoising loop: advance any set of images of one size by one step, in one UNet call."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.sampling.conditioning import Conditioner
 from ait_diffusion.runtime.sampling.request import Job, Request
 from ait_diffusion.runtime.sampling.schedule import LATENTS, NOISE, OUTPUT
+from ait_diffusion.runtime.sampling.schedulers import fork, step_arguments
 
 
 class Denoiser:
@@ -40,16 +42,16 @@ class Denoiser:
         outputs = self.device.replay(call)["prediction"].split(cfg_batches)
         states = [job.generator.get_state() for job in jobs]
         try:
-            results = [self._next_latents(job, output) for job, output in zip(jobs, outputs, strict=True)]
+            results = [self._advance(job, output) for job, output in zip(jobs, outputs, strict=True)]
         except BaseException:
             for job, state in zip(jobs, states, strict=True):
                 job.generator.set_state(state)
             raise
-        for job, latents in zip(jobs, results, strict=True):  # Nothing here allocates.
-            job.latents = latents
+        for job, (latents, scheduler) in zip(jobs, results, strict=True):  # Nothing here allocates.
+            job.latents, job.scheduler = latents, scheduler
             job.step += 1
             if job.done:
-                del job.history
+                job.history, job.scheduler = None, None
 
     def _fill_job_inputs(self, call: CapturedCall, jobs: Sequence[Job]) -> None:
         """These stay in the static buffers for as long as the batch has the same members."""
@@ -72,25 +74,43 @@ class Denoiser:
             for buffer, value in zip(buffers, values, strict=True):
                 buffer.copy_(value)
 
-    def _next_latents(self, job: Job, output: Tensor) -> Tensor:
-        """Guidance and the scheduler's step, as one GEMV over the history.
-
-        The slot that this fills held a step that is out of the window, so the step can be repeated.
-        """
-        schedule, slot = job.request.schedule, job.history[job.step % len(job.history)]
-        slot[LATENTS], slot[OUTPUT:] = job.latents, output
-        if schedule.adds_noise[job.step]:
-            slot[NOISE] = self._randn(job)
-        result = torch.empty_like(job.latents)
-        history = job.history.view(-1, result.numel())
-        torch.mv(history.T, job.request.coefficients[job.step], out=result.view(-1))
+    def _advance(self, job: Job, output: Tensor) -> tuple[Tensor, Any]:
+        """The job's next latents, and its scheduler after the step. The step can still be repeated."""
+        request, scheduler = job.request, None
+        if request.options.guidance_rescale and request.cfg_batch == 2:
+            output = _rescale_guidance(request, output.float())
+        if job.history is None:
+            scheduler = fork(job.scheduler, job.seed)
+            latents = self._step_with_diffusers(job, scheduler, output)
+        else:
+            latents = self._step_linearly(job, job.history, output)
         if job.unmasked:  # Outside the mask, put back the input image at the next step's noise level.
             is_last = job.step + 1 == job.steps
-            scales = (1, 0) if is_last else schedule.add_noise_scales[job.step + 1]
-            result.mul_(job.request.conditioning["mask"])
+            scales = (1, 0) if is_last else request.schedule.add_noise_scales[job.step + 1]
+            latents.mul_(request.conditioning["mask"])
             for term, scale in zip(job.unmasked, scales, strict=True):
-                result.add_(term, alpha=scale)
+                latents.add_(term, alpha=scale)
+        return latents, scheduler
+
+    def _step_linearly(self, job: Job, history: Tensor, output: Tensor) -> Tensor:
+        """One GEMV, with guidance in it. The slot that it fills held a step that is out of the window."""
+        slot = history[job.step % len(history)]
+        slot[LATENTS], slot[OUTPUT:] = job.latents, output
+        if job.request.schedule.adds_noise[job.step]:
+            slot[NOISE] = self._randn(job)
+        result = torch.empty_like(job.latents)
+        torch.mv(history.view(-1, result.numel()).T, job.request.coefficients[job.step], out=result.view(-1))
         return result
+
+    def _step_with_diffusers(self, job: Job, scheduler: Any, output: Tensor) -> Tensor:
+        timestep = job.request.schedule.timesteps[job.step]
+        latents, guided = (
+            x.permute(2, 0, 1)[None].to(self.conditioner.dtype).contiguous()
+            for x in (job.latents, _guide(job.request, output))
+        )
+        scheduler.scale_model_input(latents, timestep)  # Some find their place in the schedule here.
+        result = scheduler.step(guided, timestep, latents, **step_arguments(scheduler, job.generator))[0]
+        return result[0].permute(1, 2, 0).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
     def _randn(self, job: Job, dtype: torch.dtype | None = None) -> Tensor:
         """The job's next noise, sampled in diffusers' layout and dtype, as NHWC in fp32."""
@@ -136,12 +156,29 @@ class Denoiser:
                 fix="run the bundle with the version of ait-diffusion that built it",
             )
         job.unet_inputs = {name: values[name] for name in self._per_job}
-        job.history = job.latents.new_zeros(schedule.window, OUTPUT + request.cfg_batch, *job.latents.shape)
+        if schedule.coefficients is None:
+            job.scheduler = schedule.scheduler
+        else:
+            window = schedule.coefficients.shape[1]
+            job.history = job.latents.new_zeros(window, OUTPUT + request.cfg_batch, *job.latents.shape)
 
     def _condition(self, request: Request) -> None:
-        scale, coefficients = request.params.guidance_scale, request.schedule.coefficients
-        # Guidance is a weighted sum too: (1 - scale) * unconditional + scale * conditional.
-        guidance = torch.tensor([1 - scale, scale] if request.cfg_batch == 2 else [1.0], dtype=torch.float32)
-        guided = torch.cat([coefficients[..., :OUTPUT], coefficients[..., OUTPUT:] * guidance], dim=-1)
-        request.coefficients = self.device.upload(guided.flatten(1))
+        if (coefficients := request.schedule.coefficients) is not None:
+            # Guidance is linear too: (1 - scale) * unconditional + scale * conditional.
+            scale = request.params.guidance_scale
+            guidance = torch.tensor(
+                [1 - scale, scale] if request.cfg_batch == 2 else [1], dtype=torch.float32
+            )
+            guided = torch.cat([coefficients[..., :OUTPUT], coefficients[..., OUTPUT:] * guidance], dim=-1)
+            request.coefficients = self.device.upload(guided.flatten(1))
         request.conditioning = self.conditioner.condition(request)
+
+
+def _guide(request: Request, output: Tensor) -> Tensor:
+    return output[0].lerp(output[1], request.params.guidance_scale) if len(output) == 2 else output[0]
+
+
+def _rescale_guidance(request: Request, output: Tensor) -> Tensor:
+    """Scale both rows, so that the guided prediction's deviation moves towards the conditional one's."""
+    amount = request.options.guidance_rescale or 0
+    return output * (amount * output[1].std() / _guide(request, output).std() + 1 - amount)

@@ -1,21 +1,21 @@
-"""Images as users have them, to upright 8-bit pixels of the size that is generated."""
+"""A request's image, mask and control image, as opaque pixels of the size that is generated."""
 
-import io
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import Extent
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import IMAGE_OPTIONS, Options
+from ait_diffusion.runtime.sampling.image_files import open_image
 
-MAX_IMAGE_PIXELS = 8192 * 8192
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow runs another program for some of the rest.
+MID_GREY, NEARLY_WHITE = 128, 240
+SAME_LEVELS = 10  # Of 255: what saving again as JPEG or WebP can change, on average.
+SAMPLE_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,13 @@ class InputImages:
 
 
 def read_images(options: Options, bundle: Bundle) -> InputImages:
-    given = {
-        name: _open(name, value) for name in IMAGE_OPTIONS if (value := getattr(options, name)) is not None
-    }
     width, height, notes = options.width, options.height, []
+    bundle.check_size(width, height)  # Before any image is decoded.
+    given = {
+        name: open_image(name, value)
+        for name in IMAGE_OPTIONS
+        if (value := getattr(options, name)) is not None
+    }
     if given and not (width and height):
         name, first = next(iter(given.items()))
         width, height = _fit(first.size, width, height, bundle.manifest.width, bundle.manifest.height)
@@ -39,46 +42,60 @@ def read_images(options: Options, bundle: Bundle) -> InputImages:
         if not (options.width or options.height or is_only_rounded):
             notes.append(f"the {name} was resized from {first.width}x{first.height} to {width}x{height}")
     size = bundle.check_size(width, height)
-    resized = {name: image.resize(size, Image.Resampling.LANCZOS) for name, image in given.items()}
-    pixels = {name: torch.from_numpy(np.array(image)) for name, image in resized.items()}
-    mask = None
+
+    def pixels(opaque: Image.Image, mode: str = "RGB") -> Tensor:
+        return torch.from_numpy(np.array(opaque.resize(size, Image.Resampling.LANCZOS).convert(mode)))
+
+    image = mask = control = None
+    if "image" in given:
+        image = pixels(_over("white", given["image"]))
     if "mask_image" in given:
-        mask = torch.from_numpy(np.array(resized["mask_image"].convert("L")) >= 128)[..., None]
+        mask = (pixels(_opaque_mask(given["mask_image"], given["image"]), "L") >= MID_GREY)[..., None]
         if not mask.any():
             notes.append("the mask_image has no white, so nothing is repainted")
-    return InputImages(size, pixels.get("image"), mask, pixels.get("control_image"), notes)
+    if "control_image" in given:
+        control = pixels(_opaque_control(given["control_image"]))
+    return InputImages(size, image, mask, control, notes)
 
 
-def _open(name: str, source: Any) -> Image.Image:
-    """`source`, a file's bytes or a PIL image, in RGB."""
-    if not isinstance(source, bytes | Image.Image):
-        raise RequestError(
-            f"{name} must be a PIL image, a path or a file's bytes, not {type(source).__name__}"
-        )
-    too_large = RequestError(f"the {name} has more than {MAX_IMAGE_PIXELS:,} pixels", fix="scale it down")
-    try:
-        image = Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
-        if image.width * image.height > MAX_IMAGE_PIXELS:
-            raise too_large
-        image = ImageOps.exif_transpose(image)
-        if image.mode in ("I", "F"):
-            raise RequestError(
-                f"the {name} has 32-bit pixels, of no fixed range", fix="save it with 8 or 16 bits"
-            )
-        if image.mode.startswith("I;16"):  # As in depth maps. Pillow would clip it to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            background = Image.new("RGBA", image.size, "black" if name == "mask_image" else "white")
-            image = Image.alpha_composite(background, image.convert("RGBA"))
-        return image.convert("RGB")
-    except RequestError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        raise RequestError(f"the {name} is not a picture", fix=f"give a {', '.join(FORMATS)} file") from None
-    except Exception as error:  # Pillow reports a bad file with any kind of exception.
-        raise RequestError(f"the {name} is cut short or damaged", cause=str(error)) from None
+def _over(background: str, image: Image.Image) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
+
+
+def _brightest(image: Image.Image) -> int:
+    """The highest level of any channel, with what is transparent counted as black."""
+    return int(np.max(_over("black", image).getextrema()))
+
+
+def _opaque_control(control: Image.Image) -> Image.Image:
+    """Edges, poses and depth are drawn on black. Dark lines would vanish there."""
+    return _over("black" if _brightest(control) >= MID_GREY else "white", control)
+
+
+def _opaque_mask(mask: Image.Image, image: Image.Image) -> Image.Image:
+    """Transparency is either a hole erased from the image, to repaint, or the blank around strokes."""
+    if mask.mode != "RGBA" or mask.getchannel("A").getextrema() == (255, 255):
+        return mask
+    size = min(mask.width, SAMPLE_SIDE), min(mask.height, SAMPLE_SIDE)
+    sample, photo = (np.asarray(x.resize(size, Image.Resampling.BOX), int) for x in (mask, image))
+    is_visible = sample[..., 3] >= MID_GREY
+    colours = sample[is_visible, :3]
+    if not len(colours) or (colours >= NEARLY_WHITE).all(1).mean() > 0.98:
+        return _over("black", mask)
+    if np.abs(colours - photo[is_visible, :3]).mean() < SAME_LEVELS:
+        return ImageOps.invert(mask.getchannel("A"))
+    is_grey = np.ptp(colours, axis=1).mean() < SAME_LEVELS
+    is_one_colour = colours.std(0).max() < SAME_LEVELS
+    strokes = _over("black", mask)
+    if (is_grey or is_one_colour) and _brightest(strokes.convert("L")) >= MID_GREY:
+        return strokes
+    raise RequestError(
+        "the mask_image does not show whether its transparent part is to be repainted or kept",
+        cause="the rest of it is neither white nor a copy of the image",
+        fix="paint what is to be repainted in white, or erase it from a copy of the image",
+    )
 
 
 def _fit(

@@ -2,9 +2,7 @@
 
 import io
 import math
-import re
-import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ait_diffusion.runtime.adapters.textual_inversion import Inversion
 from ait_diffusion.runtime.bundle.limits import MAX_PROMPT_CHUNKS
 from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.sampling.tokenizer import WordTokenizer
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Prompts:
     token_ids: dict[str, Tensor]  # [chunks, cfg_batch, positions] for each encoder.
     eos_positions: list[int]  # Where each row's first chunk ends, which is where SDXL pools.
     clip_skip: int
-    words: list[str]  # The textual inversions that were used.
+    words: list[str]  # The textual inversions that were used, other than a LoRA's own.
+    word_vectors: dict[str, Tensor]  # What each encoder's spare token embeddings must hold for `token_ids`.
     given_embeds: dict[
         int, dict[str, Tensor]
     ]  # By row: "text" and "pooled", in place of the encoders' results.
@@ -43,17 +44,15 @@ class Prompts:
 
 class PromptEncoder:
     def __init__(self, folder: Path, manifest: Manifest, text_encoders: Mapping[str, str]) -> None:
-        from transformers import CLIPTokenizer
-
         self._manifest = manifest
         self._tokenizers = {
-            name: CLIPTokenizer.from_pretrained(folder / part) for name, part in text_encoders.items()
+            name: WordTokenizer(folder / part, manifest.modules[name], place)
+            for place, (name, part) in enumerate(text_encoders.items())
         }
         self._positions = int(manifest.modules["clip"].inputs["token_ids"].shape[1])
-        self._lock = threading.Lock()  # A call changes the Rust tokenizer's settings.
-        self.words: dict[str, dict[str, list[int]]] = {}  # Textual inversions, in lower case: ids by encoder.
+        self.words: dict[str, Inversion] = {}  # Replaced whole, since other threads may be reading it.
 
-    def encode(self, options: Options, uses_cfg: bool) -> Prompts:
+    def encode(self, options: Options, uses_cfg: bool, lora_words: Iterable[Inversion] = ()) -> Prompts:
         names = ["negative_prompt", "prompt"] if uses_cfg else ["prompt"]
         chunk_size, clip_skip = self._positions - 2, options.clip_skip or 0
         if clip_skip and f"skip{clip_skip}" not in self._manifest.modules["clip"].outputs:
@@ -61,59 +60,36 @@ class PromptEncoder:
         given = {
             row: embeds for row, name in enumerate(names) if (embeds := self._given_embeds(options, name))
         }
-        ids = {
-            encoder: [self._ids(encoder, name, getattr(options, name) or "") for name in names]
-            for encoder in self._tokenizers
-        }
+        own_words = self.words
+        words = {inversion.word: inversion for inversion in lora_words} | own_words
+        texts = {name: getattr(options, name) or "" for name in names}
+        limit = MAX_PROMPT_CHUNKS * chunk_size
+        tokenized = {name: each.tokenize(texts, words, limit) for name, each in self._tokenizers.items()}
+
         chunks = max(
             1,
-            *(math.ceil(len(row) / chunk_size) for rows in ids.values() for row in rows),
+            *(math.ceil(len(row) / chunk_size) for each in tokenized.values() for row in each.rows),
             *(len(embeds["text"]) // self._positions for embeds in given.values()),
         )
         if uses_cfg and options.negative_prompt is None and self._manifest.text.zero_negative:
             text, pooled = self._widths()
             zeros = {"text": torch.zeros(chunks * self._positions, text), "pooled": torch.zeros(pooled)}
             given.setdefault(0, zeros)
+        spans = [slice(i * chunk_size, (i + 1) * chunk_size) for i in range(chunks)]
         token_ids = {
-            encoder: torch.tensor(
-                [
-                    [self._chunk(encoder, row[i * chunk_size : (i + 1) * chunk_size]) for row in rows]
-                    for i in range(chunks)
-                ]
-            )
-            for encoder, rows in ids.items()
+            name: torch.tensor([[self._chunk(name, row[span]) for row in each.rows] for span in spans])
+            for name, each in tokenized.items()
         }
         last = next(reversed(self._tokenizers))
-        eos_positions = [
-            row.index(self._tokenizers[last].eos_token_id) for row in token_ids[last][0].tolist()
-        ]
-        words = {word for name in names for word in self._split(getattr(options, name) or "")[1::2]}
-        return Prompts(token_ids, eos_positions, clip_skip, sorted(words), given)
-
-    def _split(self, text: str) -> list[str]:
-        """Plain text at the even indices, and the textual inversions' words at the odd ones."""
-        choices = "|".join(map(re.escape, sorted(self.words, key=len, reverse=True)))
-        return re.split(rf"(?<!\w)({choices})(?!\w)", text.lower()) if choices else [text]
-
-    def _ids(self, encoder: str, name: str, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, piece in enumerate(self._split(text)):
-            with self._lock:
-                ids += (
-                    self.words[piece][encoder]
-                    if index % 2
-                    else self._tokenizers[encoder](piece, add_special_tokens=False, verbose=False).input_ids
-                )
-        if len(ids) > (limit := MAX_PROMPT_CHUNKS * (self._positions - 2)):
-            raise RequestError(
-                f"the {name} has {len(ids)} tokens, and the limit is {limit}", fix="shorten it"
-            )
-        return ids
+        eos_positions = [row.index(self._tokenizers[last].eos_id) for row in token_ids[last][0].tolist()]
+        used = sorted({own_words[word].word for word in tokenized[last].words if word in own_words})
+        vectors = {name: torch.cat(each.vectors) for name, each in tokenized.items() if each.vectors}
+        return Prompts(token_ids, eos_positions, clip_skip, used, vectors, given)
 
     def _chunk(self, encoder: str, ids: list[int]) -> list[int]:
         tokenizer = self._tokenizers[encoder]
-        padding = [tokenizer.pad_token_id] * (self._positions - 2 - len(ids))
-        return [tokenizer.bos_token_id, *ids, tokenizer.eos_token_id, *padding]
+        padding = [tokenizer.pad_id] * (self._positions - 2 - len(ids))
+        return [tokenizer.bos_id, *ids, tokenizer.eos_id, *padding]
 
     def _widths(self) -> tuple[int, int]:
         """Of the text, and of the pooled text, or 0 in a model that takes none."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,8 @@ class Job:
     key: Hashable = field(default_factory=object)
     generator: torch.Generator = field(init=False)
     latents: Tensor = field(init=False)  # [height, width, channels], fp32
-    history: Tensor = field(init=False)  # [window, 2 + cfg_batch, *latents]: latents, noise and UNet outputs
+    history: Tensor | None = None  # [window, 2 + cfg_batch, *latents]: latents, noise and UNet outputs
+    scheduler: Any = None  # In place of `history`, where diffusers does the stepping.
     unet_inputs: dict[str, Tensor] = field(default_factory=dict)  # Those that no step changes.
     unmasked: tuple[Tensor, Tensor] | None = (
         None  # The input image's latents and noise, zero inside the mask.

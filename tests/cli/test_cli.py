@@ -51,6 +51,7 @@ def test_generate_replaces_an_image_only_when_asked(run, narrow_bundle, tmp_path
     [
         (["--width", 512], "--width 64:512"),
         (["--width", 100], "multiple of 8"),
+        (["--width", 8 * 10**400], "less than or equal to 65536"),
         (["--steps", 0], "greater than or equal to 1"),
         (["--guidance-scale", "nan"], "finite"),
         (["-o", "cat.txt"], "picture format"),
@@ -58,7 +59,7 @@ def test_generate_replaces_an_image_only_when_asked(run, narrow_bundle, tmp_path
         (["--bundle", "nowhere"], "nowhere is not a bundle"),
         (["--device", "gpu"], "cpu, cuda or cuda:N"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:40],
 )
 def test_generate_explains_bad_input(run, narrow_bundle, tmp_path, args, message):
     done = run("generate", "a cat", "--bundle", narrow_bundle, *args)
@@ -101,11 +102,12 @@ def test_verify_finds_one_wrong_bit_in_the_weights(run, bundle_copy):
         (["--out", "notes/todo.txt"], "will not replace"),
         (["--width", "100"], "multiple of 8"),
         (["--height", "512:256"], "rising range"),
+        (["--height", "8:800000000"], "up to 65536"),
         (["--model", "./nowhere"], "there is no model"),
         (["--model", "notes"], "not a diffusers folder"),
         (["--device", "gpu"], "cpu, cuda or cuda:N"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:40],
 )
 def test_compile_refuses_bad_input_and_writes_nothing(
     run, narrow_checkpoint, tmp_path, monkeypatch, args, message

@@ -15,11 +15,13 @@ from safetensors.torch import save_file
 from ait_diffusion import Pipeline
 from ait_diffusion.cli import main
 from ait_diffusion.cli.output_files import save
+from ait_diffusion.cli.request_files import read_prompts
 from ait_diffusion.handlers.protocol import HttpRequest
 from ait_diffusion.handlers.service.service import Service
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.parameters import KEY
+from tests.support.commands import python
 from tests.support.reference import distance
 from tests.support.workflows import CLOSE, LONG, encoded, mask, photo, save_kohya
 
@@ -62,13 +64,59 @@ def test_a_file_of_prompts_generates_each_line_in_order(generate, narrow_bundle)
         ("a cat".encode("utf-16"), "not UTF-8"),
         ("a cat".encode("utf-16-le"), "not UTF-8"),
         (b"\n \n", "has no prompts"),
+        (b"[]", "has no prompts"),
+        (b'[\n  "a cat",\n  "a dog",\n]', "work.txt is not valid JSON"),
+        (b"['a cat', 'a dog']", "work.txt is not valid JSON"),
+        (b'["a cat", 3]', "item 2 is neither a prompt"),
+        (b'a cat\n["a dog", "a hen"]', "line 2 is neither a prompt"),
+        (b'{\n  "prompts": ["a cat"]\n}', "prompts: unknown option"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_a_bad_line_is_named_before_anything_is_generated(generate, tmp_path, content, message):
     Path("work.txt").write_bytes(content)
     done = generate("--prompts", "work.txt")
     assert done.exit_code == 1 and message in done.stderr and not list(tmp_path.glob("*.png"))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_read_and_a_prompt_in_brackets_is_not_one(tmp_path, indent):
+    (path := tmp_path / "work.json").write_text(
+        json.dumps(["a cat", {"prompt": "a dog", "seed": 1}], indent=indent)
+    )
+    assert list(read_prompts(path).values()) == [{"prompt": "a cat"}, {"prompt": "a dog", "seed": 1}]
+    path.write_text("[cat:dog:0.5] in a hat\n[blurry]\n{red|blue}")
+    assert [each["prompt"] for each in read_prompts(path).values()] == path.read_text().split("\n")
+    with pytest.raises(RequestError, match="a table"):
+        read_prompts(path.rename(path.with_suffix(".csv")))
+
+
+def test_a_disk_that_fills_keeps_the_old_image_and_leaves_no_part_of_the_new(tmp_path):
+    (tmp_path / "old.png").write_text("mine")
+    code = """
+        import resource, sys
+        from pathlib import Path
+        from PIL import Image
+        from ait_diffusion.cli.output_files import save
+        from ait_diffusion.runtime.errors import AitDiffusionError
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        for name in ("old.png", "new.png"):
+            try:
+                save(Image.effect_noise((64, 64), 50), Path(sys.argv[1], name), overwrite=True)
+            except AitDiffusionError as error:
+                print(error.what)
+    """
+    assert python(code, tmp_path).count("cannot write") == 2
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.png": "mine"}
+
+
+def test_overwriting_keeps_a_link_and_the_permissions(tmp_path):
+    (tmp_path / "real.png").touch(0o600)
+    (tmp_path / "link.png").symlink_to("real.png")
+    save(photo(), tmp_path / "link.png", overwrite=True)
+    assert (tmp_path / "link.png").is_symlink() and (tmp_path / "real.png").stat().st_mode & 0o777 == 0o600
+    assert distance(Image.open(tmp_path / "real.png"), photo()) == 0
 
 
 def test_a_png_holds_what_generates_it_again(run, generate, sd15, tmp_path):

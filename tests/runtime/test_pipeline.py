@@ -154,6 +154,7 @@ def test_a_size_out_of_range_is_refused_with_the_command_that_builds_it(pipe, na
         generate(pipe, width=512, height=32)
     assert caught.value.fix.startswith(f"compile.py --model {narrow_checkpoint} ")
     assert "--width 64:512 --height 32:256" in caught.value.fix
+    assert f"--no-safety-checker --out {pipe.bundle.path} --device cpu" in caught.value.fix
 
 
 @pytest.mark.parametrize(

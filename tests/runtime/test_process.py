@@ -2,8 +2,8 @@
 
 import gc
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,6 +16,7 @@ from ait_diffusion.runtime.errors import DeviceError
 from tests.support.commands import python
 from tests.support.editing import edit_weights
 from tests.support.reference import distance
+from tests.support.workflows import save_kohya
 
 SMALL = dict(seed=7, num_inference_steps=2, width=64, height=64)
 
@@ -82,6 +83,93 @@ def test_threads_get_their_own_images(narrow_bundle):
         assert max(distance(image, generate(number)) for number, image in enumerate(together)) < 0.05
 
 
+def test_threads_can_be_the_first_to_load_and_to_call(narrow_bundle):
+    code = """
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        from ait_diffusion import Pipeline
+
+        sys.setswitchinterval(1e-4)
+        small = dict(num_inference_steps=1, width=64, height=64)
+        with ThreadPoolExecutor(4) as pool:
+            pipe, _ = pool.map(Pipeline.load, [sys.argv[1]] * 2)
+            names = [None, None, "unipc", "lcm"]
+            print(len(list(pool.map(lambda name: pipe("a", scheduler=name, **small), names))))
+    """
+    assert python(code, narrow_bundle) == "4\n"
+
+
+def test_whatever_happens_on_disk_a_pipeline_keeps_what_it_loaded(bundle_copy, sd15, tmp_path):
+    """In a process of its own, since a mapped file that is overwritten ends in a signal."""
+    code = """
+        import shutil, sys
+        from pathlib import Path
+        from PIL import Image
+        from ait_diffusion import Pipeline
+
+        def images(pipe):
+            pipe.load_lora("a", sys.argv[2])
+            small = dict(seed=1, num_inference_steps=2, width=64, height=64)
+            changes = ({}, dict(image=Image.radial_gradient("L")), dict(loras={"a": 1}))
+            return [pipe("a cat", **small | change).images[0] for change in changes]
+
+        used, fresh, other = (Pipeline.load(sys.argv[1]) for _ in range(3))
+        expected = images(used)
+        assert sys.argv[1] not in Path("/proc/self/maps").read_text()
+        for path in filter(Path.is_file, Path(sys.argv[1]).rglob("*")):
+            path.write_bytes(bytes(path.stat().st_size // 2))  # In place, as cp does.
+        assert images(used) == images(fresh) == expected
+        shutil.rmtree(sys.argv[1])
+        assert images(other) == expected
+    """
+    python(code, bundle_copy, save_kohya(sd15.lora(0), tmp_path / "a.safetensors"))
+
+
+def test_input_past_a_limit_is_refused_within_a_little_memory_and_time(narrow_bundle, tmp_path):
+    """The caps are on address space and on processor time, so a busy host does not matter."""
+    Image.new("1", (33_554_432, 1)).save(tmp_path / "wide.png")
+    Image.new("RGB", (8192, 8192)).save(tmp_path / "large.png", compress_level=1)
+    code = """
+        import resource, sys, time, psutil
+        from pathlib import Path
+        from ait_diffusion import Pipeline
+        from ait_diffusion.runtime.errors import RequestError
+        from ait_diffusion.runtime.options import Options
+        from ait_diffusion.runtime.sampling.schedule import plan
+
+        pipe, folder = Pipeline.load(sys.argv[1]), Path(sys.argv[2])
+        wide, large = ((folder / name).read_bytes() for name in ("wide.png", "large.png"))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)
+        for options in [
+            dict(image=wide),
+            dict(image=large, width=4096),
+            dict(width=8 * 10**400),
+            dict(guidance_scale=10**400),
+            dict(width=4096),
+            dict(num_images_per_prompt=64),
+            dict(prompt="a " * 2000),
+        ]:
+            try:
+                request = Options.parse(dict(prompt="", num_inference_steps=500) | options)
+                pipe.start(request, max_pixels=2**16)
+            except RequestError as error:
+                print(error.what)
+        assert not plan.cache_info().misses
+    """
+    refusals = python(code, narrow_bundle, tmp_path, env={"TOKENIZERS_PARALLELISM": "false"}).splitlines()
+    causes = [
+        "a side must be",
+        "out of range",
+        "65536",
+        "guidance_scale",
+        "out of range",
+        "pixels",
+        "2000 tokens",
+    ]
+    assert all(cause in text for cause, text in zip(causes, refusals, strict=True)), refusals
+
+
 def test_closing_frees_the_weights_and_leaves_other_pipelines_working(bundle_copy):
     first, second = Pipeline.load(bundle_copy), Pipeline.load(bundle_copy)
     expected = first("a cat", **SMALL).images
@@ -90,9 +178,12 @@ def test_closing_frees_the_weights_and_leaves_other_pipelines_working(bundle_cop
     with pytest.raises(DeviceError, match="closed"):
         first("a cat", **SMALL)
     assert second("a cat", **SMALL).images == expected
+    weights = [
+        weakref.ref(weight) for module in second.modules.values() for weight in module.weights.values()
+    ]
     second.close()
     gc.collect()
-    assert f"{bundle_copy}/unet.safetensors" not in Path("/proc/self/maps").read_text()
+    assert weights and not any(weight() is not None for weight in weights)
 
 
 def test_run_pipeline_loads_once_and_again_after_a_rebuild(bundle_copy, monkeypatch):

@@ -5,6 +5,7 @@ That takes seconds where a compiler takes minutes. The slow tests repeat the sam
 
 import pickle
 from concurrent.futures import Executor, Future
+from pathlib import Path
 
 import pytest
 
@@ -20,9 +21,9 @@ from ait_diffusion.runtime.pipeline import Pipeline
 
 
 class EagerModule(Module):
-    def __init__(self, folder, name, spec, device):
-        super().__init__(folder, name, spec, device)
-        _, self.program = pickle.loads((folder / spec.library).read_bytes())
+    def __init__(self, name, spec, files, device):
+        super().__init__(name, spec, files, device)
+        _, self.program = pickle.loads(Path(files.library).read_bytes())
 
     def _run(self, inputs, dims):
         outputs = self.program.run(inputs, self.weights)

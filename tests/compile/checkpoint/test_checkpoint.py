@@ -12,7 +12,10 @@ from transformers import CLIPConfig, CLIPImageProcessorPil
 
 from ait_diffusion.compile.checkpoint.resolve import resolve
 from ait_diffusion.compile.checkpoint.seeded import write_seeded
+from ait_diffusion.compile.checkpoint.tokenizer import byte_tokenizer
+from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import CheckpointError
+from tests.support.eager import build_eager
 
 PARTS = ["text_encoder", "unet", "vae"]
 UNET = "unet/diffusion_pytorch_model.safetensors"
@@ -68,22 +71,28 @@ def test_config_fills_in_the_defaults(folder):
     assert checkpoint.config("scheduler")["skip_prk_steps"] is True
 
 
+@pytest.mark.parametrize(("variant", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 @pytest.mark.parametrize("halved", [PARTS, ["unet"]])
-def test_fp16_variant_files_are_enough(original, folder, halved):
+def test_half_precision_variant_files_are_enough(original, folder, halved, variant, dtype):
     for part in halved:
         weights_file(folder, part).unlink()
-        original.load(part, torch.float16).save_pretrained(folder / part, variant="fp16")
+        original.load(part, dtype).save_pretrained(folder / part, variant=variant)
     pipe = resolve(str(folder)).pipeline()
     for part in PARTS:
-        expected = original.load(part, torch.float16 if part in halved else torch.float32).float()
+        expected = original.load(part, dtype if part in halved else torch.float32).float()
         assert_same_weights(getattr(pipe, part), expected)
 
 
-@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("variant", [None, "fp16", "old fp16"])
 @pytest.mark.parametrize("part", ["text_encoder", "vae"])
 def test_shards_load_and_a_lost_one_is_named(original, folder, part, variant):
     weights_file(folder, part).unlink()
-    original.load(part).save_pretrained(folder / part, max_shard_size="100KB", variant=variant)
+    original.load(part).save_pretrained(folder / part, max_shard_size="100KB", variant=variant and "fp16")
+    if variant == "old fp16":
+        for path in list((folder / part).glob("*.fp16-*")):
+            path.rename(
+                path.with_name(path.name.replace(".fp16", "").replace(".safetensors", ".fp16.safetensors"))
+            )
     assert_same_weights(resolve(str(folder)).load(part), original.load(part))
     (shard := weights_file(folder, part)).unlink()
     with pytest.raises(CheckpointError, match=shard.name):
@@ -107,7 +116,7 @@ def test_a_pickle_gives_its_weights_but_runs_no_code(original, folder, part, nam
     assert_same_weights(resolve(str(folder)).load(part), original.load(part))
 
     torch.save({"weight": MakesAFolder(folder / "ran")}, pickled)
-    with pytest.raises(CheckpointError, match=f"cannot load the {part}"):
+    with pytest.raises(CheckpointError, match="more than weights"):
         resolve(str(folder)).load(part)
     assert not (folder / "ran").exists()
 
@@ -136,8 +145,9 @@ def test_a_missing_or_misshapen_weight_is_never_made_up(folder, part, reshaped):
     key = min(key for key in weights if key.endswith("bias"))
     del weights[key]
     save_file(weights | ({key: torch.zeros(5)} if reshaped else {}), weights_file(folder, part))
-    with pytest.raises(CheckpointError, match=key.removeprefix("text_model.")):
+    with pytest.raises(CheckpointError, match=key.removeprefix("text_model.")) as caught:
         resolve(str(folder)).load(part)
+    assert "download" not in caught.value.fix
 
 
 def lfs_pointer(path):
@@ -166,6 +176,42 @@ def test_a_damaged_folder_is_refused_at_once_with_a_fix(folder, name, damage, me
     with pytest.raises(CheckpointError, match=message) as caught:
         resolve(str(folder))
     assert caught.value.cause and caught.value.fix
+
+
+def test_a_slip_in_an_edited_file_is_not_blamed_on_the_download(folder):
+    (path := folder / "unet/config.json").write_text(path.read_text().replace(",", ",,", 1))
+    with pytest.raises(CheckpointError, match=r"(?s)line \d+ column.*correct it"):
+        resolve(str(folder))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_editors_save_it(original, folder, encoding):
+    for path in folder.rglob("*.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    ours, theirs = resolve(str(folder)).pipeline(), original.pipeline()
+    assert ours.tokenizer("a żółw!").input_ids == theirs.tokenizer("a żółw!").input_ids
+    assert_same_weights(ours.unet, theirs.unet)
+
+
+def test_a_half_written_list_of_merges_is_refused_wherever_it_ends(folder):
+    shutil.rmtree(tokenizer := folder / "tokenizer")
+    tokenizer.mkdir()
+    whole = byte_tokenizer(["heron", "canal"])
+    whole.backend_tokenizer.model.save(str(tokenizer))
+    text = (tokenizer / "merges.txt").read_text()
+    (tokenizer / "merges.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    assert resolve(str(folder)).tokenizer("tokenizer")("a heron").input_ids == whole("a heron").input_ids
+    for end in range(len(text) - 1):
+        (tokenizer / "merges.txt").write_text(text[:end])
+        with pytest.raises(CheckpointError, match=r"merges\.txt is cut short"):
+            resolve(str(folder)).check_uncompiled_parts()
+
+
+def test_a_community_pipelines_name_and_clips_real_end_token_build(original, folder, tmp_path):
+    edit_json(folder / "model_index.json", _class_name=["lpw", "StableDiffusionLongPromptWeightingPipeline"])
+    edit_json(folder / "text_encoder/config.json", eos_token_id=original.tokenizer("tokenizer").eos_token_id)
+    bundle = build_eager(folder, tmp_path / "bundle", width=(32, 32), height=(32, 32), vae_encoder=False)
+    assert [result.passed for result in Bundle.open(bundle).manifest.end_to_end] == [True] * 3
 
 
 def test_only_stock_classes_are_imported(folder):

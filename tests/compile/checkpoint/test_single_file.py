@@ -155,7 +155,7 @@ FIRST = "model.diffusion_model.input_blocks.0.0.weight"
 BAD_FILES = {
     "cut.safetensors": (cut_short, "cut short"),
     "cut.ckpt": (cut_short, "cut short"),
-    "page.ckpt": (lambda _, path: path.write_text("<!DOCTYPE html>"), "not a whole weight file"),
+    "page.ckpt": (lambda _, path: path.write_text("<!DOCTYPE html>"), "a web page"),
     "lfs.safetensors": (
         lambda _, path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
         "Git LFS",
@@ -196,6 +196,18 @@ def test_a_vae_comes_from_a_folder_or_a_diffusers_file_and_must_be_of_the_family
     }.items():
         with pytest.raises(CheckpointError, match=message):
             resolve(str(sd15.checkpoint), vae=str(given))
+
+
+@pytest.mark.parametrize("block", ["original", "diffusers"])
+@pytest.mark.parametrize("layers", ["q k v proj_out", "query key value proj_attn", "to_q to_k to_v to_out.0"])
+def test_a_vae_file_can_mix_the_names_of_its_attention(sd15, tmp_path, block, layers):
+    vae = sd15.reference.vae
+    tensors = vae_tensors(vae) if block == "original" else vae.state_dict()
+    usual = "q k v proj_out" if block == "original" else "to_q to_k to_v to_out.0"
+    for old, new in zip(usual.split(), layers.split(), strict=True):
+        tensors = {key.replace(f".{old}.", f".{new}."): value for key, value in tensors.items()}
+    save_file(tensors, path := tmp_path / "vae.safetensors")
+    assert same_weights(resolve(str(sd15.checkpoint), vae=str(path)).load("vae"), vae)
 
 
 def test_unsupported_models_and_controlnets_are_named(sd15, sdxl, sd21, tmp_path):

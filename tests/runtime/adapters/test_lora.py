@@ -11,8 +11,8 @@ from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from ait_diffusion.compile.checkpoint.configs import MODEL_CONFIGS, meta_models
-from ait_diffusion.runtime.adapters.lora import LoraMerger
 from ait_diffusion.runtime.adapters.lora_keys import ldm_names
+from ait_diffusion.runtime.adapters.lora_merge import LoraMerger
 from ait_diffusion.runtime.errors import CheckpointError, DeviceMemoryError, RequestError
 from ait_diffusion.runtime.options import Options
 from tests.support.reference import distance
@@ -159,10 +159,19 @@ KEY = "lora_unet_mid_block_attentions_0_proj_in"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t | {"lora_unet_nowhere.lora_up.weight": torch.zeros(1)}, "1 of its keys match no layer"),
-        (lambda t: t | {f"{KEY}.dora_scale": torch.zeros(1)}, "is a DoRA"),
-        (lambda t: t | {f"{KEY}.lora_down.weight": torch.zeros(3, 5)}, r"it has up .* and down \[3, 5\]"),
-        (lambda t: {k: v for k, v in t.items() if k != f"{KEY}.lora_up.weight"}, r"it has up \[0\]"),
+        (
+            lambda t: t | {"lora_unet_nowhere.lora_up.weight": torch.zeros(1)},
+            r"(?s)1 of its .* keys match no.*remove",
+        ),
+        (lambda t: t | {f"{KEY}.novel_scale": torch.zeros(1)}, r"(?s)unknown kind.*novel_scale"),
+        (lambda t: t | {f"{KEY}.dora_scale": torch.zeros(3)}, r"dora_scale \[3\]"),
+        (lambda t: t | {f"{KEY}.hada_w1_a": torch.zeros(3, 3)}, "no one kind"),
+        (
+            lambda t: t | {f"{KEY}.lora_down.weight": torch.zeros(3, 5)},
+            r"(?s)does not fit.*down \[3, 5\], up",
+        ),
+        (lambda t: {k: v for k, v in t.items() if k != f"{KEY}.lora_up.weight"}, "lacks a LoRA's up tensor"),
+        (lambda t: t | {f"{KEY}.lora_up.weight": t[f"{KEY}.lora_up.weight"] * torch.nan}, "bad.* not finite"),
         (lambda t: t | {f"{KEY}.alpha": torch.zeros(2)}, "alpha"),
         (lambda t: {"emb_params": torch.zeros(1, 32)}, "is not a LoRA"),
     ],

@@ -8,14 +8,15 @@ import torch
 
 from ait_diffusion import Pipeline
 from ait_diffusion.runtime.errors import BundleError, DeviceError, ModuleError
+from ait_diffusion.runtime.modules import LOADERS
 from ait_diffusion.runtime.paths import find_bundle
 from tests.support.editing import edit_json, edit_weights, flip_a_bit
 
 
 def refusal(bundle):
-    with pytest.raises(BundleError) as caught:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(BundleError) as caught:
+        patch.setitem(LOADERS, "inductor", lambda *_: pytest.fail("its code was loaded"))
         Pipeline.load(bundle)
-    assert str(bundle) not in Path("/proc/self/maps").read_text()
     assert caught.value.fix
     return str(caught.value)
 
@@ -30,12 +31,22 @@ def truncate(path):
         *((pattern, Path.unlink) for pattern in ("manifest.json", "vae*.so", "tokenizer/tokenizer.json")),
         *((pattern, truncate) for pattern in ("manifest.json", "unet*.so", "vae.safetensors")),
         *((pattern, flip_a_bit) for pattern in ("vae*.so", "tokenizer/tokenizer.json", "scheduler/*.json")),
+        *((f"{name}.safetensors", flip_a_bit) for name in ("unet", "clip", "vae_encoder", "unet-recipes")),
     ],
 )
 def test_a_damaged_file_is_named(bundle_copy, pattern, damage):
     path = next(bundle_copy.glob(pattern))
     damage(path)
     assert path.name in refusal(bundle_copy)
+
+
+def test_the_weights_of_an_older_bundle_are_checked_too(bundle_copy):
+    edit_json(
+        bundle_copy / "manifest.json", lambda fields: [file.pop("crc32") for file in fields["files"].values()]
+    )
+    Pipeline.load(bundle_copy).close()
+    flip_a_bit(bundle_copy / "vae.safetensors")
+    assert "vae.safetensors does not match" in refusal(bundle_copy)
 
 
 @pytest.mark.parametrize(

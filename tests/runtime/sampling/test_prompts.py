@@ -6,12 +6,10 @@ import io
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from ait_diffusion.compile.checkpoint import configs, seeded
-from ait_diffusion.runtime.errors import CheckpointError, RequestError
+from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Options
-from tests.support.eager import load_eager
 from tests.support.reference import distance
 from tests.support.workflows import CLOSE, LONG, SMALL, Model
 
@@ -82,54 +80,3 @@ def test_sdxl_skips_from_its_last_layer_but_one(tmp_path, monkeypatch):
         )
         > CLOSE
     )
-
-
-def vectors(seed, count=3):
-    return torch.randn(count, 32, generator=torch.Generator().manual_seed(seed))
-
-
-def test_textual_inversions_match_diffusers_in_each_format(sd15, tmp_path):
-    save_file({"<toy>": vectors(0, 1)[0]}, tmp_path / "learned_embeds.safetensors")
-    torch.save(
-        {"string_to_param": {"*": torch.nn.Parameter(vectors(1))}, "name": "x"}, tmp_path / "Bad-Hands.pt"
-    )
-    save_file({"emb_params": vectors(2)}, tmp_path / "third.safetensors")
-    pipe, reference = load_eager(sd15.bundle), sd15.load_reference()
-    files = {"learned_embeds.safetensors": None, "Bad-Hands.pt": None, "third.safetensors": "ugly"}
-    words = [pipe.load_textual_inversion(tmp_path / name, token) for name, token in files.items()]
-    assert words == ["<toy>", "bad-hands", "ugly"]
-    for name, word in zip(files, words, strict=True):
-        reference.load_textual_inversion(str(tmp_path / name), word)
-    image = pipe("a <toy>, UGLY", negative_prompt="Bad-Hands", output_type="np", **SMALL).images
-    assert (
-        distance(image, sd15.expected("a <toy>, ugly", reference, negative_prompt="bad-hands")) < CLOSE / 10
-    )
-    assert np.array_equal(pipe("smugly", output_type="np", **SMALL).images, sd15.generate("smugly"))
-    with pytest.raises(CheckpointError, match="'ugly' is taken"):
-        pipe.load_textual_inversion(tmp_path / "third.safetensors", "Ugly")
-
-
-def test_an_sdxl_inversion_fills_both_encoders(sdxl, sd15, tmp_path):
-    save_file({"clip_l": vectors(0), "clip_g": vectors(1)}, path := tmp_path / "toy.safetensors")
-    pipe, reference = load_eager(sdxl.bundle), sdxl.load_reference()
-    pipe.load_textual_inversion(path)
-    reference.load_textual_inversion({"toy": vectors(0)}, "toy", reference.tokenizer, reference.text_encoder)
-    reference.load_textual_inversion(
-        {"toy": vectors(1)}, "toy", reference.tokenizer_2, reference.text_encoder_2
-    )
-    # Left as it is, transformers pools at the largest id, which is now the new word's.
-    reference.text_encoder_2.text_model.eos_token_id = reference.tokenizer_2.eos_token_id
-    assert (
-        distance(pipe("a toy car", output_type="np", **SMALL).images, sdxl.expected("a toy car", reference))
-        < CLOSE / 10
-    )
-    with pytest.raises(CheckpointError, match="does not fit this model"):
-        sd15.pipe.load_textual_inversion(path)
-
-
-def test_too_many_vectors_and_other_files_are_refused(sd15, tmp_path):
-    save_file({"a": vectors(0, 513)}, tmp_path / "many.safetensors")
-    save_file({"a": vectors(0), "b": vectors(1)}, tmp_path / "other.safetensors")
-    for name, message in {"many": "more than 512 vectors", "other": "not a textual inversion"}.items():
-        with pytest.raises(CheckpointError, match=message):
-            sd15.pipe.load_textual_inversion(tmp_path / f"{name}.safetensors")

@@ -126,7 +126,7 @@ def test_each_image_of_a_request_has_its_own_seed_and_each_prompt_its_image(inpa
         (dict(original_size=(1, 2)), "is for SDXL"),
         (dict(clip_skip=2), "too few layers"),
         (dict(image=[photo(), photo()]), "1 prompts and 2 images"),
-        (dict(image=np.zeros((48, 64, 3))), "must be a PIL image"),
+        (dict(image=object()), "must be a PIL image"),
         (dict(image="no/such.png"), "cannot read the image no/such.png"),
     ],
 )

@@ -74,7 +74,7 @@ def test_a_crash_in_our_kernels_is_shown_and_the_build_ends_with_the_libraries(b
         "edges_are_edited_only_where_that_is_safe",
         "graphs_never_outlive_their_workspace",
         "pinned_memory_is_never_freed_during_a_capture",
-        "the_stock_pipeline_fits_a_small_gpu",
+        "the_reference_pipeline_fits_a_small_gpu",
     ],
 )
 def test_the_runtime(built, scenario, name):

@@ -1,0 +1,103 @@
+"""CLIP's tokenizer, and the words that textual inversions add to it."""
+
+import re
+import threading
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+
+from torch import Tensor
+
+from ait_diffusion.runtime.adapters.textual_inversion import Inversion, normalize
+from ait_diffusion.runtime.bundle.limits import SPARE_TOKENS
+from ait_diffusion.runtime.bundle.manifest import ModuleSpec
+from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.utils.imports import lazy_imports
+
+
+@dataclass
+class Tokenized:
+    rows: list[list[int]] = field(default_factory=list)  # The ids of each text, with no special tokens.
+    words: dict[str, range] = field(default_factory=dict)  # The spare ids of each word that was used.
+    vectors: list[Tensor] = field(default_factory=list)  # For those ids, in order.
+
+
+def _with_continuations(word: str, words: Container[str]) -> Iterator[str]:
+    """diffusers stores a word of several vectors as WORD, WORD_1, WORD_2 and so on."""
+    yield word
+    yield from takewhile(words.__contains__, (f"{word}_{number}" for number in count(1)))
+
+
+class WordTokenizer:
+    def __init__(self, folder: Path, encoder: ModuleSpec, place: int) -> None:
+        """`place` is the encoder's among the model's."""
+        with lazy_imports:
+            from transformers import CLIPTokenizer
+
+            self._tokenizer = tokenizer = CLIPTokenizer.from_pretrained(folder)
+        self.bos_id, self.eos_id, self.pad_id = (
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+        )
+        self._place, self._lock = place, threading.Lock()  # A call changes the Rust tokenizer's settings.
+        (table,) = (spec for name, spec in encoder.weights.items() if name.endswith("token_embedding_weight"))
+        self._first_spare_id = int(table.shape[0]) - SPARE_TOKENS
+        added = tokenizer.added_tokens_encoder  # A checkpoint can have textual inversions saved in it.
+        self._expansions = {
+            added[word]: [added[each] for each in _with_continuations(word, added)] for word in added
+        }
+
+    def tokenize(self, texts: Mapping[str, str], words: Mapping[str, Inversion], limit: int) -> Tokenized:
+        """`texts` are by the name of their option."""
+        result = Tokenized()
+        for name, text in texts.items():
+            ids: list[int] = []
+            for index, piece in enumerate(self._split(text, words)):
+                if index % 2:
+                    for word in _with_continuations(piece, words):
+                        ids += self._spare_ids(word, words[word], result)
+                else:
+                    ids += self._plain_ids(piece)
+            if len(ids) > limit:
+                raise RequestError(
+                    f"the {name} has {len(ids)} tokens, and the limit is {limit}", fix="shorten it"
+                )
+            result.rows.append(ids)
+        if sum(map(len, result.vectors)) > SPARE_TOKENS:
+            raise RequestError(
+                f"the prompts' textual inversions have more than {SPARE_TOKENS} vectors in all"
+            )
+        return result
+
+    def _split(self, text: str, words: Mapping[str, Inversion]) -> list[str]:
+        """Plain text at the even indices, and words at the odd ones.
+
+        As in diffusers, a word counts wherever it stands. But one that CLIP already has a token for, which
+        diffusers refuses, does not count inside a longer word.
+        """
+        normalized = normalize(text)
+        present = sorted((word for word in words if word in normalized), key=len, reverse=True)
+        if not present:
+            return [text]
+        with self._lock:
+            known = {
+                word for word in present if self._tokenizer.backend_tokenizer.token_to_id(word) is not None
+            }
+        patterns = [
+            rf"(?<![a-z]){re.escape(word)}(?![a-z])" if word in known else re.escape(word) for word in present
+        ]
+        return re.split(f"({'|'.join(patterns)})", normalized)
+
+    def _plain_ids(self, text: str) -> list[int]:
+        with self._lock:
+            ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return [each for token in ids for each in self._expansions.get(token, [token])]
+
+    def _spare_ids(self, word: str, inversion: Inversion, result: Tokenized) -> range:
+        if word not in result.words:
+            start = self._first_spare_id + sum(map(len, result.vectors))
+            result.vectors.append(inversion.vectors[self._place])
+            result.words[word] = range(start, start + len(result.vectors[-1]))
+        return result.words[word]
