@@ -53,6 +53,7 @@ def make_manifest(
 ) -> Manifest:
     backend, family, vae = load_backend(target.backend), family_of(checkpoint), checkpoint.config("vae")
     files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    pooling = checkpoint.config("text_encoder_2" if checkpoint.has("text_encoder_2") else "text_encoder")
     return Manifest(
         backend=target.backend,  # type: ignore[arg-type]
         source=checkpoint.source,
@@ -77,6 +78,7 @@ def make_manifest(
         text=Text(
             norm_eps=checkpoint.config("text_encoder")["layer_norm_eps"],
             zero_negative=family.zeros_for_empty_negative_prompt,
+            pools_at_largest_id=pooling["eos_token_id"] == 2,
         ),
         safety_checker=checkpoint.has("safety_checker"),
         loras=adapters.loras,

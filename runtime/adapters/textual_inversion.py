@@ -25,6 +25,7 @@ class Inversion:
     word: str
     vectors: tuple[Tensor, ...]  # [count, width] for each encoder.
     alias: str | None = None  # The name inside a WebUI file, which is the one that diffusers goes by.
+    is_pooled: bool = False  # diffusers' SDXL trainer pools at the word, and the others at the end token.
 
     def to_file(self) -> dict[str, Tensor]:
         keys = _ENCODER_KEYS if len(self.vectors) > 1 else _NAMELESS_KEYS
@@ -48,6 +49,7 @@ def read_inversion(source: str | os.PathLike[str], token: str | None, widths: Se
     if len(widths) > 1 and (pair := _sdxl_pair(path)):
         first, second = (_find_vectors(read_weights(file)[0]) for file in pair)
         inversion = _checked(path.name, first[0] or pair[0].stem, first[1] + second[1], widths)
+        inversion = replace(inversion, is_pooled=True)
     else:
         inversion = parse_inversion(path.name, path.stem, read_weights(path)[0], widths)
     return replace(inversion, word=normalize(token), alias=None) if token else inversion
@@ -63,13 +65,15 @@ def parse_inversion(label: str, word: str, content: Mapping[str, Any], widths: S
         )
     own_word, vectors = _find_vectors(content)
     name = content.get("name")
+    alias = normalize(name) if isinstance(name, str) else None
     inversion = _checked(label, own_word or word, vectors, widths)
-    return replace(inversion, alias=normalize(name)) if isinstance(name, str) and name.strip() else inversion
+    return replace(inversion, alias=alias or None, is_pooled=content.get("pooled_at") == "word")
 
 
 def save_inversion(inversion: Inversion, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
-    save_file(inversion.to_file(), path, {"name": inversion.alias} if inversion.alias else None)
+    metadata = {"name": inversion.alias or "", "pooled_at": "word" if inversion.is_pooled else "end"}
+    save_file(inversion.to_file(), path, metadata)
 
 
 def add_word(words: Mapping[str, Inversion], inversion: Inversion) -> dict[str, Inversion]:

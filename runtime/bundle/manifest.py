@@ -143,6 +143,7 @@ class Latents(Record):
 class Text(Record):
     norm_eps: float  # Of the text encoder's last norm, which `clip_skip` applies to an earlier layer.
     zero_negative: bool  # Whether zeros stand for a missing negative prompt, as in SDXL.
+    pools_at_largest_id: bool = True  # As transformers does if a configuration's end token is the legacy 2.
 
 
 class Manifest(Record):

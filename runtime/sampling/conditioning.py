@@ -66,8 +66,8 @@ class Conditioner:
                     hidden_states = outputs[f"skip{prompts.clip_skip}"][-1]
                     embeds[-1] = self.family.clip_skip_embeds(call.module, hidden_states)
                 if "pooled" in outputs and "pooled" not in results:
-                    positions = enumerate(prompts.eos_positions)
-                    results["pooled"] = torch.stack([outputs["pooled"][row, eos] for row, eos in positions])
+                    positions = enumerate(prompts.pooled_positions)
+                    results["pooled"] = torch.stack([outputs["pooled"][row, at] for row, at in positions])
                 per_chunk.append(embeds)
             per_encoder.append(per_chunk[0] if is_one_call else torch.cat(per_chunk, 1))
         results["text"] = per_encoder[0] if is_one_call else torch.cat(per_encoder, 2)

@@ -24,7 +24,7 @@ class Prompts:
     """The rows of a request: the negative prompt, if guidance is on, then the prompt."""
 
     token_ids: dict[str, Tensor]  # [chunks, cfg_batch, positions] for each encoder.
-    eos_positions: list[int]  # Where each row's first chunk ends, which is where SDXL pools.
+    pooled_positions: list[int]  # Where SDXL pools each row: usually at the end of its first chunk.
     clip_skip: int
     words: list[str]  # The textual inversions that were used, other than a LoRA's own.
     word_vectors: dict[str, Tensor]  # What each encoder's spare token embeddings must hold for `token_ids`.
@@ -34,7 +34,7 @@ class Prompts:
 
     @property
     def cfg_batch(self) -> int:
-        return len(self.eos_positions)
+        return len(self.pooled_positions)
 
     @property
     def tokens(self) -> int:
@@ -72,8 +72,11 @@ class PromptEncoder:
             *(len(embeds["text"]) // self._positions for embeds in given.values()),
         )
         if uses_cfg and options.negative_prompt is None and self._manifest.text.zero_negative:
-            text, pooled = self._widths()
-            zeros = {"text": torch.zeros(chunks * self._positions, text), "pooled": torch.zeros(pooled)}
+            width, pooled_width = self._widths()
+            zeros = {
+                "text": torch.zeros(chunks * self._positions, width),
+                "pooled": torch.zeros(pooled_width),
+            }
             given.setdefault(0, zeros)
         spans = [slice(i * chunk_size, (i + 1) * chunk_size) for i in range(chunks)]
         token_ids = {
@@ -81,10 +84,13 @@ class PromptEncoder:
             for name, each in tokenized.items()
         }
         last = next(reversed(self._tokenizers))
-        eos_positions = [row.index(self._tokenizers[last].eos_id) for row in token_ids[last][0].tolist()]
+        order = [self._tokenizers[last].eos_id]
+        if self._manifest.text.pools_at_largest_id:
+            order = self._tokenizers[last].pooling_order(tokenized[last], words)
+        pooled = [next(row.index(x) for x in order if x in row) for row in token_ids[last][0].tolist()]
         used = sorted({own_words[word].word for word in tokenized[last].words if word in own_words})
         vectors = {name: torch.cat(each.vectors) for name, each in tokenized.items() if each.vectors}
-        return Prompts(token_ids, eos_positions, clip_skip, used, vectors, given)
+        return Prompts(token_ids, pooled, clip_skip, used, vectors, given)
 
     def _chunk(self, encoder: str, ids: list[int]) -> list[int]:
         tokenizer = self._tokenizers[encoder]

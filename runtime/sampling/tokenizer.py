@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 from pathlib import Path
 
 from torch import Tensor
@@ -70,6 +70,14 @@ class WordTokenizer:
                 f"the prompts' textual inversions have more than {SPARE_TOKENS} vectors in all"
             )
         return result
+
+    def pooling_order(self, tokenized: Tokenized, words: Mapping[str, Inversion]) -> list[int]:
+        """The tokens that an encoder which pools at the largest id would choose in diffusers, best first."""
+        loaded = [
+            tokenized.words[word] for word in words if word in tokenized.words and words[word].is_pooled
+        ]
+        saved = sorted(token for token in self._expansions if token > self.eos_id)
+        return [self.eos_id, *saved, *chain(*loaded)][::-1]
 
     def _split(self, text: str, words: Mapping[str, Inversion]) -> list[str]:
         """Plain text at the even indices, and words at the odd ones.

@@ -139,14 +139,18 @@ def test_words_saved_in_the_checkpoint_and_in_the_bundle_are_whole(sd15, tmp_pat
         assert distance(load_eager(bundle)(prompt, output_type="np", **SMALL).images, expected) < CLOSE / 10
 
 
-def test_sdxls_two_files_load_from_the_folder_or_one_after_the_other(sdxl, tmp_path):
+def test_sdxls_two_files_are_pooled_at_their_word_as_they_were_trained(sdxl, tmp_path):
     files = [tmp_path / f"learned_embeds{suffix}.safetensors" for suffix in ("", "_2")]
-    for seed, file in enumerate(files):
+    reference = sdxl.load_reference()
+    for seed, (file, suffix) in enumerate(zip(files, ("", "_2"), strict=True)):
         save_file({"<ink>": vectors(seed)}, file)
-    save_file({"clip_l": vectors(0), "clip_g": vectors(1)}, tmp_path / "<ink>.safetensors")
-    images = []
-    for sources in ([tmp_path / "<ink>.safetensors"], [tmp_path], files):
-        pipe = load_eager(sdxl.bundle)
-        assert {pipe.load_textual_inversion(source) for source in sources} == {"<ink>"}
-        images += pipe("in <ink>", **SMALL).images
-    assert images[0] == images[1] == images[2] != sdxl.pipe("in <ink>", **SMALL).images[0]
+        parts = {name: getattr(reference, name + suffix) for name in ("tokenizer", "text_encoder")}
+        reference.load_textual_inversion(str(file), **parts)
+    small = dict(width=(64, 64), height=(48, 48), vae_encoder=False, inversions=((None, tmp_path),))
+    pipes = [load_eager(build_eager(sdxl.checkpoint, tmp_path / "bundle", **small))]
+    for sources in ([tmp_path], files):
+        pipes.append(load_eager(sdxl.bundle))
+        assert {pipes[-1].load_textual_inversion(source) for source in sources} == {"<ink>"}
+    expected = sdxl.expected("<ink> on paper", reference)
+    for pipe in pipes:
+        assert distance(pipe("<ink> on paper", output_type="np", **SMALL).images, expected) < CLOSE / 10
