@@ -33,8 +33,8 @@ class Watched:
     def __getattr__(self, name):
         return getattr(self.pipe, name)
 
-    def start(self, options):
-        jobs = self.pipe.start(options)
+    def start(self, options, **limits):
+        jobs = self.pipe.start(options, **limits)
         self.jobs += map(weakref.ref, jobs)
         return jobs
 

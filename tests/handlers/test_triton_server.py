@@ -176,7 +176,7 @@ def test_a_lost_worker_fails_what_is_in_flight_and_the_next_request_succeeds(ser
         if "illegal" in fault:
             assert fault in infer(server, {**QUICK, "seed": STICKY}).message()
         else:
-            descendants(server.process.pid, "handlers.worker")[0].kill()
+            descendants(server.process.pid, "handlers.service.worker")[0].kill()
         while not isinstance(last := answer(), Exception):
             pass
         assert fault in last.message()
