@@ -155,7 +155,7 @@ def test_limits_are_refused_before_any_step(watched, monkeypatch):
     monkeypatch.setattr(service_module, "MAX_PIXELS", watched.bundle.manifest.width.native**2)
     too_many_pixels = {**QUICK, "num_images_per_prompt": 2}
     assert "pixels of one request" in str(watched.submit(too_many_pixels).exception(0))
-    assert isinstance(watched.submit({**QUICK, "width": 80_000}).exception(0), RequestError)
+    assert isinstance(watched.submit({**QUICK, "width": 8_000}).exception(0), RequestError)
     assert not watched.submit(QUICK).done()
     assert isinstance(watched.submit(QUICK).exception(0), BusyError)
 
