@@ -13,9 +13,10 @@ from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.parameters import KEY, Parameters
 
 NOT_PLAIN_TEXT = (".csv", ".tsv", ".rtf", ".yaml", ".yml")  # Their markup would go into the prompts.
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")  # In these, a line that is not JSON is a slip, not a prompt.
 HOW_TO_WRITE = "write a prompt or a JSON object on each line, or one JSON array of them"
 # Prompts can start with brackets too, as "[cat:dog:0.5]" and "{red|blue} hat" do, but no quote follows.
-_JSON_LINE = re.compile(r"""[{\[]\s*(["'“‘]|\{\s*["'“‘])|[{}\[\]],?$""")  # noqa: RUF001
+_JSON_LINE = re.compile(r"""[{\[]\s*(["'“‘]|\{\s*["'“‘])|[{}\[\]]{1,2},?$|```""")  # noqa: RUF001
 _JSON_DOCUMENT = re.compile(r"""\s*(\[\s*(["'\]]|\{\s*["'])|[{\[] *\n)""")
 
 
@@ -35,8 +36,9 @@ def read_prompts(path: Path) -> dict[str, dict[str, Any]]:
         requests = {f"{path}, item {number}": item for number, item in enumerate(items, 1)}
     else:
         lines = {f"{path}, line {number}": line.strip() for number, line in enumerate(text.split("\n"), 1)}
+        is_json = path.suffix.lower() in JSON_SUFFIXES
         requests = {
-            where: _parse_json(where, line) if _JSON_LINE.match(line) else line
+            where: _parse_json(where, line) if is_json or _JSON_LINE.match(line) else line
             for where, line in lines.items()
             if line
         }

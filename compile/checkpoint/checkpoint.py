@@ -70,7 +70,11 @@ class Checkpoint:
                 return self._transformers_config(part).to_dict()
             parameters = inspect.signature(kind).parameters.values()
             defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-            return defaults | read_json(self.part_folder(part) / kind.config_name)
+            stated = read_json(file := self.part_folder(part) / kind.config_name)
+        for name, value in stated.items():
+            if isinstance(value, str) and isinstance(defaults.get(name), int | float):
+                raise CheckpointError(f"{name} in {file} is text, not a number or a flag", fix="correct it")
+        return defaults | stated
 
     def weight_files(self, part: str) -> list[Path]:
         return [self.files[part]] if part in self.files else find_weights(self.part_folder(part))

@@ -70,8 +70,9 @@ def test_a_file_of_prompts_generates_each_line_in_order(generate, narrow_bundle)
         (b'["a cat", 3]', "item 2 is neither a prompt"),
         (b'a cat\n["a dog", "a hen"]', "line 2 is neither a prompt"),
         (b'{\n  "prompts": ["a cat"]\n}', "prompts: unknown option"),
+        (b'```json\n{"prompt": "a cat"}\n```', "line 1 is not valid JSON"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_line_is_named_before_anything_is_generated(generate, tmp_path, content, message):
     Path("work.txt").write_bytes(content)
@@ -85,7 +86,10 @@ def test_a_json_array_is_read_and_a_prompt_in_brackets_is_not_one(tmp_path, inde
         json.dumps(["a cat", {"prompt": "a dog", "seed": 1}], indent=indent)
     )
     assert list(read_prompts(path).values()) == [{"prompt": "a cat"}, {"prompt": "a dog", "seed": 1}]
-    path.write_text("[cat:dog:0.5] in a hat\n[blurry]\n{red|blue}")
+    path.write_text('// exported\n{"prompt": "a cat"}')
+    with pytest.raises(RequestError, match="line 1 is not valid JSON"):
+        read_prompts(path)
+    (path := path.with_suffix(".txt")).write_text("[cat:dog:0.5] in a hat\n[blurry]\n{red|blue}")
     assert [each["prompt"] for each in read_prompts(path).values()] == path.read_text().split("\n")
     with pytest.raises(RequestError, match="a table"):
         read_prompts(path.rename(path.with_suffix(".csv")))
