@@ -64,5 +64,5 @@ lint: .venv/.test
 	@touch $@
 
 .venv/.test-all: .venv/.test
-	$(INSTALL) --editable '.[serve,dev,test-servers]'
+	$(INSTALL) --editable '.[serve,dev,test-servers,openvino]'
 	@touch $@

@@ -10,6 +10,7 @@ from ait_diffusion.compile.backends.aitemplate.legalize import refuse_unsupporte
 from ait_diffusion.compile.bundle.adapters import read_adapters
 from ait_diffusion.compile.bundle.contents import copy_uncompiled_parts, make_manifest
 from ait_diffusion.compile.bundle.publish import check_destination, staged
+from ait_diffusion.compile.bundle.up_to_date import build_key, current_bundle
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.checkpoint.folder import INDEX
 from ait_diffusion.compile.checkpoint.resolve import resolve
@@ -52,6 +53,10 @@ def build(settings: Settings, progress: Progress) -> Bundle:
     )
     out = settings.out or paths.bundles() / checkpoint.name
     check_destination(out)
+    key = build_key(settings, checkpoint, backend, device)
+    if not settings.force and (bundle := current_bundle(out, key)):
+        progress.say(f"{out} is up to date")
+        return bundle
     checkpoint.check_uncompiled_parts()
     target = make_target(settings, checkpoint, backend)
     _check_scheduler(checkpoint, progress)
@@ -72,6 +77,7 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         workers = Workers(paths.logs() / checkpoint.name, settings.timeout)
         steps = Steps(checkpoint, target, components, folder, at_once, workers, progress)
         manifest = steps.run(partial(make_manifest, checkpoint, target, adapters, folder))
+        manifest = manifest.model_copy(update={"build_key": key})
         (folder / paths.MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return Bundle.open(out)
 

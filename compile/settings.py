@@ -33,6 +33,7 @@ class Settings:
     jobs: int | None = None
     arch: str | None = None  # Build for this GPU architecture, without using a GPU.
     timeout: float | None = None  # Seconds for each component.
+    force: bool = False  # Build even if the bundle is up to date.
     vae: str | None = None
     controlnet: str | None = None
     prediction_type: str | None = None

@@ -10,7 +10,7 @@ from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Task
 
 PROMPT = "a lighthouse on a cliff at dusk, oil painting"
-PEERS = ("eager", "compile", "max-autotune")
+PEERS = ("eager", "compile", "max-autotune", "openvino")
 STRENGTHS = {"img2img": 0.75, "inpaint": 1.0}
 CHUNK_TOKENS = 75
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ait_diffusion.bench.cases import BenchCase
 from ait_diffusion.bench.measure import Work
+from ait_diffusion.bench.openvino_peer import with_openvino
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.example_inputs import example_images
 from ait_diffusion.compile.verify.reference import reference_arguments, reference_pipeline
@@ -88,7 +89,7 @@ class DiffusersRunner:
         """The peer of the bundle that has `manifest`: the same networks, in the same precision."""
         self._manifest = manifest
         self.pipe = pipe = reference_pipeline(checkpoint, getattr(torch, manifest.dtype), task).to(device)
-        self.can_swap_lora = peer not in COMPILE_MODES  # Their fused projections are copies of the weights.
+        self.can_swap_lora = peer == "eager"  # The others run on copies of the weights.
         if lora:
             pipe.load_lora_weights(lora)
             pipe.fuse_lora()
@@ -105,6 +106,10 @@ class DiffusersRunner:
             pipe.vae.decode = compiled(pipe.vae.decode)
             for controlnet in self._networks("controlnet"):
                 controlnet.forward = compiled(controlnet.forward)
+        if peer == "openvino":
+            for network in self._networks("controlnet", "unet"):
+                network.forward = with_openvino(network, network.forward)
+            pipe.vae.decode = with_openvino(pipe.vae, pipe.vae.decode)
 
     def call(self, case: BenchCase) -> Any:
         arguments = reference_arguments(case_options(case, self._manifest))

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import tee
 from pathlib import Path
@@ -96,7 +97,7 @@ def _require(package: str, use: str, fix: str) -> None:
 @click.option(
     "--peer", "peers", multiple=True, default=PEERS[:2], show_default=True,
     type=click.Choice([*PEERS, "none"]),
-    help="diffusers as it is, or under torch.compile with CUDA graphs; repeat it for several.",
+    help="diffusers as it is, under torch.compile with CUDA graphs, or on OpenVINO; repeat it for several.",
 )  # fmt: skip
 @click.option(
     "--case", "cases", multiple=True, default=[""],
@@ -157,6 +158,8 @@ def command(
         return _load_server(server, sizeless, requests, concurrency, key, as_json)
     if plot:
         _require("matplotlib", "--plot", "pip install '.[plots]' in the ait-diffusion checkout")
+    if "openvino" in peers:
+        _require("openvino", "--peer openvino", "pip install '.[openvino]' in the ait-diffusion checkout")
     if has_lora and peers:
         _require("peft", "a LoRA in diffusers", "pip install peft, or add --peer none")
 
@@ -166,6 +169,8 @@ def command(
     else:
         bundles = [Bundle.find(name) for name in names or [""]]
     manifest, where = bundles[0].manifest, bundles[0].check_host(device)
+    if "openvino" in peers and where.type != "cpu":
+        raise click.UsageError("--peer openvino is for a bundle that was built for a CPU")
     parsed = [BenchCase.parse(text, manifest.width.native, manifest.height.native) for text in cases]
     for bundle in bundles:
         for case in parsed:
@@ -174,7 +179,7 @@ def command(
     from ait_diffusion.bench.compare import compare, describe_machine
     from ait_diffusion.compile.verify.reference import checkpoint_of
 
-    machine = describe_machine(where)
+    machine = describe_machine(where) | ({"openvino": version("openvino")} if "openvino" in peers else {})
     if server:
         from ait_diffusion.bench.server import compare_with_torchserve
 

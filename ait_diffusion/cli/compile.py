@@ -70,6 +70,7 @@ def _program() -> list[str]:
     "--safety-checker/--no-safety-checker", default=True, help="Keep the checkpoint's safety checker."
 )
 @click.option("--library-kernels", is_flag=True, help="Leave out our Triton kernels, and their tuning.")
+@click.option("--force", is_flag=True, help="Build even if the bundle is up to date.")
 @click.option("--jobs", type=click.IntRange(min=1), help="Compilers to run at once.  [default: one per core]")
 @click.option(
     "--arch",

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from ait_diffusion.compile import cache
 from ait_diffusion.runtime import paths
 
@@ -13,12 +11,10 @@ T = TypeVar("T")
 
 
 class ChoiceCache:
-    """The winner for each problem, on one model of GPU with one toolchain. Both are known by their `repr`."""
+    """The winner for each problem, on one model of device with one toolchain. Both go by their `repr`."""
 
-    def __init__(self, device: torch.device, *toolchain: object) -> None:
-        self._folder = (
-            paths.cache() / "autotune" / cache.make_key(torch.cuda.get_device_name(device), toolchain)
-        )
+    def __init__(self, device_name: str, *toolchain: object) -> None:
+        self._folder = paths.cache() / "autotune" / cache.make_key(device_name, toolchain)
 
     def get(self, problem: object, candidates: Iterable[T]) -> T | None:
         """None if the problem was not tuned, or if its winner is no longer a candidate."""

@@ -133,7 +133,9 @@ def tune(task: CompileTask, signatures: list[OpSignature]) -> Tuning:
     """Choices that were measured are kept on disk, by GPU, shape and versions."""
     device, gpu = task.target.device, describe_gpu(task.target.device)
     source = cache.source_digest("kernels/*.py", "autotune/*.py", "internals/*.py")
-    tuned = ChoiceCache(device, str(torch.__version__), triton.__version__, source)
+    tuned = ChoiceCache(
+        torch.cuda.get_device_name(device), str(torch.__version__), triton.__version__, source
+    )
 
     choices: list[Candidate] = [LibraryKernel(signature.op) for signature in signatures]
     waiting = []

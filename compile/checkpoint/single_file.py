@@ -5,10 +5,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-import diffusers
 
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.checkpoint import hub
@@ -118,7 +117,7 @@ def _tokenizer(pad_token: str, token: str | None) -> Any:
 
 
 def _cached_folder(content: object, write: Callable[[Path], object]) -> Path:
-    folder = paths.cache() / "configs" / cache.make_key(content, diffusers.__version__)
+    folder = paths.cache() / "configs" / cache.make_key(content, version("diffusers"))
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=folder.parent))

@@ -1,17 +1,19 @@
 """torch.export of a reference module, with its timestep sinusoid kept as one op."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from diffusers.models.embeddings import Timesteps
 from torch import Tensor, nn
+
+from ait_diffusion.compile.graph import ops
 
 Forward = Callable[..., dict[str, Tensor]]
 
 
 @torch.library.custom_op("ait_diffusion::sinusoid", mutates_args=())
 def _sinusoid(x: Tensor, size: int, flip: bool, shift: float) -> Tensor:
-    return Timesteps(size, flip, shift)(x)
+    return ops.sinusoid(x, size, flip, shift, torch.float32)
 
 
 @_sinusoid.register_fake
@@ -20,7 +22,7 @@ def _(x: Tensor, size: int, flip: bool, shift: float) -> Tensor:
 
 
 class _Sinusoid(nn.Module):
-    def __init__(self, original: Timesteps) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
         self.settings = original.num_channels, original.flip_sin_to_cos, original.downscale_freq_shift
 
@@ -41,6 +43,8 @@ def export(
     meta_model: nn.Module, call: Forward, inputs: Mapping[str, Tensor]
 ) -> torch.export.ExportedProgram:
     """Trace `call(meta_model, **inputs)` on the meta device. `meta_model` is used up."""
+    from diffusers.models.embeddings import Timesteps
+
     for name, child in list(meta_model.named_modules()):
         if isinstance(child, Timesteps):
             meta_model.set_submodule(name, _Sinusoid(child))

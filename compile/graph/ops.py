@@ -5,17 +5,13 @@ Channels are always last (NHWC): [batch, height, width, channels], [batch, token
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 
-from ait_diffusion.compile.internals import aten
-
 OPS: dict[str, Callable[..., Tensor]] = {}
-# oneDNN's convolution copies its weights at every call. From this many channels, im2col copies less.
-IM2COL_MIN_CHANNELS = 1024
 
 
 def op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -37,31 +33,40 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
             return getattr(F, activation)(x)
 
 
-def _uses_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _uses_onednn(x):  # Twice as fast as MKL on AMD processors.
-        return aten.onednn_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
-
-
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
-    if _uses_onednn(x) and stride == 1 and len(weight) >= IM2COL_MIN_CHANNELS:
-        x = F.pad(x, (0, 0, *[padding] * 4))
-        rows, columns = ([slice(i, i + 1 - n or None) for i in range(n)] for n in weight.shape[1:3])
-        im2col = torch.cat([x[:, row, column] for row in rows for column in columns], -1)
-        return _gemm(im2col, weight.flatten(1), bias)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
     y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, padding)
     return y.permute(0, 2, 3, 1)
 
 
+def group_mean(means: Tensor, groups: int) -> Tensor:
+    """From the [batch, channels] mean of each channel, that of its group, as [batch, 1, 1, channels]."""
+    means = means.unflatten(1, (groups, -1))
+    return means.mean(2, keepdim=True).expand_as(means).flatten(1)[:, None, None]
+
+
+def group_moments(x: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    """The mean, and 1 over the standard deviation. Reducing over pixels first reads memory in order."""
+    mean = group_mean(x.mean((1, 2)), groups)
+    centred = x - mean
+    return mean, torch.rsqrt(group_mean((centred * centred).mean((1, 2)), groups) + eps)
+
+
+class Primitives(NamedTuple):
+    """What the heavy ops are made of. A CPU build swaps in the fastest of each, and keeps the rest."""
+
+    gemm: Callable[..., Tensor] = F.linear
+    convolve: Callable[..., Tensor] = convolve
+    group_moments: Callable[[Tensor, int, float], tuple[Tensor, Tensor]] = group_moments
+
+
+PLAIN = Primitives()
+
+
 def _add_terms(
-    y: Tensor, extras: Sequence[Tensor], extra_weights: Sequence[Tensor], residual: Tensor | None
+    y: Tensor, extras: Sequence[Tensor], weights: Sequence[Tensor], residual: Tensor | None, via: Primitives
 ) -> Tensor:
-    for extra, weight in zip(extras, extra_weights, strict=True):
-        y = y + _gemm(extra, weight)
+    for extra, weight in zip(extras, weights, strict=True):
+        y = y + via.gemm(extra, weight, None)
     return y if residual is None else y + residual
 
 
@@ -74,9 +79,10 @@ def linear(
     extras: Sequence[Tensor] = (),
     extra_weights: Sequence[Tensor] = (),
     residual: Tensor | None = None,
+    via: Primitives = PLAIN,
 ) -> Tensor:
     """x @ weight.T + bias, then either an activation, or more GEMMs and a residual added on."""
-    return _add_terms(activate(_gemm(x, weight, bias), activation), extras, extra_weights, residual)
+    return _add_terms(activate(via.gemm(x, weight, bias), activation), extras, extra_weights, residual, via)
 
 
 @op
@@ -90,12 +96,13 @@ def conv(
     extras: Sequence[Tensor] = (),
     extra_weights: Sequence[Tensor] = (),
     residual: Tensor | None = None,
+    via: Primitives = PLAIN,
 ) -> Tensor:
     """A convolution plus a [batch, channels] bias, 1x1 convolutions of `extras`, and a residual."""
-    y = _convolve(x, weight, bias, stride, padding)
+    y = via.convolve(x, weight, bias, stride, padding)
     if channel_bias is not None:
         y = y + channel_bias[:, None, None]
-    return _add_terms(y, extras, extra_weights, residual)
+    return _add_terms(y, extras, extra_weights, residual, via)
 
 
 def upsampled_size(x: Tensor, like: Tensor | None) -> Sequence[int]:
@@ -111,7 +118,9 @@ def upsample(x: Tensor, like: Tensor | None = None) -> Tensor:
 
 
 @op
-def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None = None) -> Tensor:
+def upsample_conv(
+    x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None = None, via: Primitives = PLAIN
+) -> Tensor:
     """`upsample` and a 3x3 convolution, as one 2x2 convolution of `x` for each phase of the output.
 
     `weight` is [phases, phases, out, 2, 2, in]. The phases are even, odd and, only with `like`, the
@@ -120,7 +129,7 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None =
     padded = F.pad(x, (0, 0, 1, 1, 1, 1))
     spans = list(enumerate([slice(0, -1), slice(1, None), slice(-3, -1)][: len(weight)]))
     phases = [
-        torch.cat([_convolve(padded[:, rows, columns], weight[i, j], None) for j, columns in spans], 2)
+        torch.cat([via.convolve(padded[:, rows, columns], weight[i, j], None) for j, columns in spans], 2)
         for i, rows in spans
     ]
 
@@ -135,19 +144,19 @@ def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None =
 
 @op
 def group_norm(
-    sources: Sequence[Tensor], weight: Tensor, bias: Tensor, groups: int, eps: float, silu: bool = False
+    sources: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    silu: bool = False,
+    via: Primitives = PLAIN,
 ) -> Tensor:
     """Group norm of the concatenated `sources`, with statistics in fp32."""
     x = concat(sources)
     x_fp32 = x.to(torch.promote_types(x.dtype, torch.float32))
-
-    def group_mean(values: Tensor) -> Tensor:
-        # Reducing over pixels first reads memory in order, whatever the size of a group.
-        means = values.mean((1, 2)).unflatten(1, (groups, -1))
-        return means.mean(2, keepdim=True).expand_as(means).flatten(1)[:, None, None]
-
-    centred = x_fp32 - group_mean(x_fp32)
-    y = centred * (torch.rsqrt(group_mean(centred * centred) + eps) * weight) + bias
+    mean, rstd = via.group_moments(x_fp32, groups, eps)
+    y = (x_fp32 - mean) * (rstd * weight) + bias
     return (F.silu(y) if silu else y).to(x.dtype)
 
 
@@ -204,4 +213,6 @@ def multiply(x: Tensor, y: Tensor | float) -> Tensor:
 @op
 def sinusoid(x: Tensor, size: int, flip: bool, shift: float, dtype: torch.dtype) -> Tensor:
     """[batch] timesteps to [batch, size] features, computed in fp32."""
+    from diffusers.models.embeddings import get_timestep_embedding
+
     return get_timestep_embedding(x, size, flip, shift).to(dtype)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import cpp_builder, ir, lowering, mkldnn_ir
+from torch._inductor.codegen import cpp
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
 from ait_diffusion.runtime.utils.patching import patched
@@ -15,9 +18,10 @@ def aot_compile(
     exported: torch.export.ExportedProgram, args: tuple[Any, ...], options: dict[str, Any]
 ) -> str:
     """The path of the `.so`. The public entry point writes an archive around it instead."""
-    with declaring_every_array(), ExitStack() as stack:
+    with declaring_every_array(), reading_off_strides(), ExitStack() as stack:
         if torch.backends.mkldnn.is_available():
             stack.enter_context(lowered_by(torch.ops.mkldnn._linear_pointwise.default, _lower_onednn_linear))
+            stack.enter_context(trusting_onednn_strides())
         return str(torch._inductor.aot_compile(exported.module(check_guards=False), args, options=options))
 
 
@@ -36,9 +40,39 @@ def declaring_every_array() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def reading_off_strides() -> Iterator[None]:
+    """Inductor finds each stride of a CPU loop with `sympy.simplify`, which is most of its time on a UNet.
+
+    Nearly every index is linear in the loop's variable, and then the stride is its coefficient.
+    """
+    original = cpp.stride_at_vec_range
+
+    def stride(index: sympy.Expr, variable: sympy.Symbol, *args: Any) -> sympy.Expr:
+        terms = [term / variable for term in sympy.Add.make_args(index) if term.has(variable)]
+        is_linear = not any(term.has(variable) for term in terms)
+        return sympy.Add(*terms) if is_linear else original(index, variable, *args)
+
+    with patched(cpp, "stride_at_vec_range", stride):
+        yield
+
+
 def _lower_onednn_linear(*args: Any) -> Any:
     """Inductor's own lowering of this operator takes only constant weights, and ours are inputs."""
     return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*args))
+
+
+@contextmanager
+def trusting_onednn_strides() -> Iterator[None]:
+    """Our inputs are channels-last already. Proving that of sizes with nested divisions crashes Inductor."""
+    original = mkldnn_ir._prepare_convolution_fusion_create
+    trusting = SimpleNamespace(require_stride_order=lambda x, _: ir.ExternKernel.realize_input(x))
+
+    def prepare(_: type, *args: Any, **named: Any) -> Any:
+        return original(trusting, *args, **named)
+
+    with patched(mkldnn_ir, "_prepare_convolution_fusion_create", prepare):
+        yield
 
 
 @contextmanager

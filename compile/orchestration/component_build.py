@@ -21,6 +21,7 @@ from ait_diffusion.compile.verify.modules import make_cases, store_references, v
 from ait_diffusion.runtime.adapters.lora import LORA_PARTS, recipes_file
 from ait_diffusion.runtime.bundle.bundle import describe_file
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec
+from ait_diffusion.runtime.device import host
 
 
 def _compile(
@@ -35,7 +36,7 @@ def _compile(
         interface,
         dims,
         (target.backend, target.architecture, target.uses_triton),
-        torch.cuda.get_device_name(target.device) if target.build_device.type == "cuda" else None,
+        torch.cuda.get_device_name(target.device) if target.build_device.type == "cuda" else host.cpu_name(),
         backend.cpu_features(target),
         backend.versions(target),
         backend.source_digest(target),

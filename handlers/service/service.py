@@ -48,9 +48,12 @@ class Service:
     `fault` is set once the device is lost. Every request then fails with it, and only a new process helps.
     """
 
-    def __init__(self, pipe: Pipeline, record: metrics.Record, gpu: GpuClaim | None = None) -> None:
+    def __init__(
+        self, pipe: Pipeline, record: metrics.Record, gpu: GpuClaim | None = None, threads: int = 0
+    ) -> None:
+        """`threads` is how many torch uses for a step, if not its default."""
         self.fault: DeviceError | None = None
-        self._pipe, self._record, self._gpu = pipe, record, gpu
+        self._pipe, self._record, self._gpu, self._threads = pipe, record, gpu, threads
         self._changed = threading.Condition()  # guards the four below
         self._requests: dict[Ticket, _Request] = {}
         self._arrivals: list[list[QueuedImage]] = []
@@ -64,15 +67,24 @@ class Service:
 
     @classmethod
     def open(cls, bundle: str | os.PathLike[str], gpu_index: int | None, record: metrics.Record) -> Self:
-        """Load a bundle, on the GPU that the server chose if it is built for one, and warm it up."""
+        """Load a bundle, on the GPU that the server chose if it is built for one, and warm it up.
+
+        On a CPU the calling thread has one torch thread until `close`. With a second OpenMP team, the threads
+        of both would sleep between parallel regions, which can double the time of a small step.
+        """
         device, gpu = "cpu", None
         if Bundle.open(bundle).manifest.device_type == "cuda":
             device = f"cuda:{gpu_index or 0}"
             if (gpu_index or 0) < torch.cuda.device_count():  # otherwise loading says what is missing
                 gpu = GpuClaim(str(torch.cuda.get_device_properties(device).uuid))
+        threads = 0
+        if device == "cpu":
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
         pipe = Pipeline.load(bundle, device=device)
-        pipe.warm_up()
-        service = cls(pipe, record, gpu)
+        if device != "cpu":
+            pipe.warm_up()
+        service = cls(pipe, record, gpu, threads)
         # cuBLAS and cuDNN keep state per thread, so the stepping thread needs a request of its own.
         service._record = lambda *_: None
         service.submit(
@@ -112,6 +124,7 @@ class Service:
         self._encoders.shutdown()
         self._fail(list(self._requests), DeviceError("the worker is shutting down"))
         self._pipe.close()
+        self._take_threads()
         if self._gpu:
             self._gpu.release()
 
@@ -121,7 +134,12 @@ class Service:
         if len(self._requests) >= MAX_REQUESTS:
             raise BusyError(f"the worker already holds {MAX_REQUESTS} requests", fix="retry later")
 
+    def _take_threads(self) -> None:
+        if self._threads:
+            torch.set_num_threads(self._threads)
+
     def _run(self) -> None:
+        self._take_threads()
         while not self.fault and self._run_one_batch():
             pass
 

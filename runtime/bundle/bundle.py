@@ -103,6 +103,16 @@ class Bundle:
         with ThreadPoolExecutor() as pool:
             list(pool.map(check, self.manifest.files if names is None else names))
 
+    def check_crcs(self) -> None:
+        """Several times faster than `check_hashes`, for a manifest that has them."""
+        for name, expected in self.manifest.files.items():
+            with self.reading(name) as file:
+                crc32 = 0
+                while chunk := file.read(1 << 20):
+                    crc32 = zlib.crc32(chunk, crc32)
+            if crc32 != expected.crc32:
+                raise self.mismatch(name)
+
     @contextmanager
     def reading(self, name: str) -> Iterator[BufferedReader]:
         try:

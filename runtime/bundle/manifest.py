@@ -173,5 +173,6 @@ class Manifest(Record):
     end_to_end: list[Verification] = Field([], alias="picture")  # Whole images against diffusers'.
     # Stored instead by a build without the GPU.
     end_to_end_references: list[EndToEndReference] = Field([], alias="picture_references")
+    build_key: str = ""  # A hash of all that the build depended on.
     modules: dict[str, ModuleSpec]
     files: dict[str, File]

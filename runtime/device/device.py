@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ait_diffusion.runtime.device.cuda_graph import capture
 from ait_diffusion.runtime.device.host import fork_error
+from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
 from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError, ModuleError
 from ait_diffusion.runtime.modules.base import Module
 
@@ -70,6 +72,10 @@ class Device:
         self._unusable: DeviceError | None = None
         self._stream = _take_stream(device) if device.type == "cuda" else None
         self._failed_allocations = self._count_failed_allocations()
+        self._host_memory = ExitStack()
+        if device.type == "cpu":
+            self._host_memory.enter_context(keeping_freed_memory())
+            weakref.finalize(self, self._host_memory.close)
 
     @contextmanager
     def use(self) -> Iterator[None]:
@@ -154,6 +160,7 @@ class Device:
                     self._release(*modules)
                 if self._stream:
                     _idle_streams[self.torch_device].append(self._stream)
+            self._host_memory.close()
             self._unusable = DeviceError("the pipeline is closed", fix="load it again with Pipeline.load")
 
     @contextmanager

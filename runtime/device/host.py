@@ -18,6 +18,12 @@ def cpu_features() -> list[str]:
     return sorted(flag for flag in " ".join(flags[:1]).split() if _INSTRUCTION_SETS.match(flag))
 
 
+def cpu_name() -> str:
+    """With its family and model, since virtual machines give many processors one name."""
+    fields = r"^(?:model name|cpu family|model|CPU part)\s*:\s*(.*)"
+    return " ".join(dict.fromkeys(re.findall(fields, Path("/proc/cpuinfo").read_text(), re.MULTILINE)))
+
+
 def find_device(name: str | torch.device | None) -> torch.device:
     """`name` with its index filled in. The default is the first GPU if there is one."""
     text = str(name or ("cuda" if torch.cuda.device_count() else "cpu"))

@@ -1,19 +1,19 @@
 """CLIP's tokenizer, and the words that textual inversions add to it."""
 
+import json
 import re
-import threading
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
 from pathlib import Path
 
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from ait_diffusion.runtime.adapters.textual_inversion import Inversion, normalize
 from ait_diffusion.runtime.bundle.limits import SPARE_TOKENS
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.utils.imports import lazy_imports
 
 
 @dataclass
@@ -32,19 +32,19 @@ def _with_continuations(word: str, words: Container[str]) -> Iterator[str]:
 class WordTokenizer:
     def __init__(self, folder: Path, encoder: ModuleSpec, place: int) -> None:
         """`place` is the encoder's among the model's."""
-        with lazy_imports:
-            from transformers import CLIPTokenizer
-
-            self._tokenizer = tokenizer = CLIPTokenizer.from_pretrained(folder)
+        # Without transformers, whose import takes nearly as long as torch's.
+        self._tokenizer = tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
         self.bos_id, self.eos_id, self.pad_id = (
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-            tokenizer.pad_token_id,
+            tokenizer.token_to_id(config[f"{name}_token"]) for name in ("bos", "eos", "pad")
         )
-        self._place, self._lock = place, threading.Lock()  # A call changes the Rust tokenizer's settings.
+        self._place = place
         (table,) = (spec for name, spec in encoder.weights.items() if name.endswith("token_embedding_weight"))
         self._first_spare_id = int(table.shape[0]) - SPARE_TOKENS
-        added = tokenizer.added_tokens_encoder  # A checkpoint can have textual inversions saved in it.
+        # A checkpoint can have textual inversions saved in it.
+        added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
         self._expansions = {
             added[word]: [added[each] for each in _with_continuations(word, added)] for word in added
         }
@@ -89,18 +89,14 @@ class WordTokenizer:
         present = sorted((word for word in words if word in normalized), key=len, reverse=True)
         if not present:
             return [text]
-        with self._lock:
-            known = {
-                word for word in present if self._tokenizer.backend_tokenizer.token_to_id(word) is not None
-            }
+        known = {word for word in present if self._tokenizer.token_to_id(word) is not None}
         patterns = [
             rf"(?<![a-z]){re.escape(word)}(?![a-z])" if word in known else re.escape(word) for word in present
         ]
         return re.split(f"({'|'.join(patterns)})", normalized)
 
     def _plain_ids(self, text: str) -> list[int]:
-        with self._lock:
-            ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [each for token in ids for each in self._expansions.get(token, [token])]
 
     def _spare_ids(self, word: str, inversion: Inversion, result: Tokenized) -> range:

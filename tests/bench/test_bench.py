@@ -23,7 +23,9 @@ def test_a_case_takes_the_native_size_unless_it_names_one():
         BenchCase.parse("images=0", 512, 512)
 
 
-@pytest.mark.parametrize("peer", ["eager", pytest.param("compile", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "peer", ["eager", *(pytest.param(x, marks=pytest.mark.slow) for x in ("compile", "openvino"))]
+)
 def test_a_peer_generates_the_same_image(demo_bundle, peer):
     options = ["--peer", peer, "--case", "64x80,steps=2,images=2", "--rounds", 1, "--json"]
     done = cli("bench", "--bundle", demo_bundle, *options)

@@ -45,7 +45,7 @@ def header(tmp_path, monkeypatch):
 
 
 def command(model, out):
-    return ["compile", "--model", str(model), "--out", str(out), "--device", "cpu"]
+    return ["compile", "--model", str(model), "--out", str(out), "--device", "cpu", "--force"]
 
 
 def failure(model, out, env=None):

@@ -104,7 +104,9 @@ def test_killing_a_replica_under_load_loses_only_its_requests(server, expected):
     assert 0 not in report["statuses"] and report["statuses"][200] >= 80 - 8
     pictures = [body for status, body in replies.values() if status == 200]
     assert_same(pictures, expected(QUICK) * len(pictures))
-    until(lambda: not alive(workers[0]) and len(descendants(server.process.pid, "handlers.service.worker")) == 2)
+    until(
+        lambda: not alive(workers[0]) and len(descendants(server.process.pid, "handlers.service.worker")) == 2
+    )
 
 
 def test_serve_exits_with_one_message_when_a_replica_cannot_start(bundle, tmp_path, monkeypatch):

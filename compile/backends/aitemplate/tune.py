@@ -168,7 +168,7 @@ def choose_tiles(
     if not task.target.device_present:
         return {problem: guess(problem) for problem in problems}
     device = task.target.device
-    tuned = ChoiceCache(device, nvcc.key, TILES)
+    tuned = ChoiceCache(torch.cuda.get_device_name(device), nvcc.key, TILES)
     tiles = {problem: tile for problem in problems if (tile := tuned.get(problem, TILES))}
     if missing := [problem for problem in problems if problem not in tiles]:
         probes = _build_probes({problem.form for problem in missing}, nvcc, task.scratch)

@@ -7,9 +7,9 @@ import torch
 
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends.base import Compiled, CompileTask
-from ait_diffusion.compile.backends.inductor.aot import compile_program
+from ait_diffusion.compile.backends.inductor.cpu import compile_for_cpu
 from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu
-from ait_diffusion.compile.graph.program import Program, call_reference
+from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.device import host
 
@@ -23,6 +23,8 @@ def source_digest(target: Target) -> str:
     patterns = ["graph/ops.py", "backends/inductor/aot.py", "internals/aten.py", "internals/inductor.py"]
     if target.device.type == "cuda":
         patterns += ["kernels/*.py", "autotune/*.py", "backends/inductor/*.py", "internals/triton_*.py"]
+    else:
+        patterns += ["kernels/cpu/*.py", "autotune/cpu.py", "backends/inductor/cpu.py"]
     return cache.source_digest(*patterns)
 
 
@@ -35,7 +37,4 @@ def legalize(program: Program) -> Program:
 
 
 def compile_module(task: CompileTask, library: Path) -> Compiled:
-    if task.target.device.type == "cuda":
-        return compile_for_gpu(task, library)
-    compile_program(task, library, call_reference, {})
-    return Compiled()
+    return (compile_for_gpu if task.target.device.type == "cuda" else compile_for_cpu)(task, library)

@@ -1,7 +1,5 @@
 """What the autotuners accept as a right result, and what they remember."""
 
-import torch
-
 from ait_diffusion.compile.autotune.candidates import candidates
 from ait_diffusion.compile.autotune.choices import ChoiceCache
 from ait_diffusion.compile.autotune.trial import Trial
@@ -37,7 +35,6 @@ def test_an_output_that_was_not_written_does_not_match_even_in_recycled_memory()
 
 def test_a_choice_is_remembered_for_its_problem_gpu_and_toolchain_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("AIT_DIFFUSION_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "get_device_name", str)
     signature = SIGNATURES["linear"]
     options = candidates(signature.op, H100, signature.empty_args())
     ChoiceCache("H100", "v1").put(signature, options[3])

@@ -87,9 +87,8 @@ def test_each_module_exports_the_interface_in_the_manifest(untuned, twins, monke
 def test_a_failed_kernel_is_named_with_its_op_and_the_tools(untuned, narrow_checkpoint, tmp_path):
     out = shutil.copytree(untuned.path, tmp_path / "bundle")
     env = {"NVCC_APPEND_FLAGS": "-Xptxas=--absent", "AIT_DIFFUSION_HOME": str(tmp_path / "home")}
-    done = cli(
-        "compile", "--model", narrow_checkpoint, "--arch", ARCHITECTURE, "--out", out, "--jobs", 1, env=env
-    )
+    options = "--arch", ARCHITECTURE, "--out", out, "--jobs", 1, "--force"
+    done = cli("compile", "--model", narrow_checkpoint, *options, env=env)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.search(
         r"error: \w+ build failed\n  ptxas .*absent.*\n  building \w+, for \w+ in \S+.*\n"

@@ -1,0 +1,1 @@
+"""GEMMs and convolutions for a CPU, as library calls between loops that Inductor generates."""
