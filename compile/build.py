@@ -25,6 +25,7 @@ from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime import families as runtime_families
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.device import host
 from ait_diffusion.runtime.errors import CheckpointError, MissingPackageError, RequestError
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.sampling.schedule import plan
@@ -69,6 +70,8 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         f"building {checkpoint.source} with {target.backend} for {target.device} ({target.architecture}): "
         f"width {target.width}, height {target.height}, up to {target.max_batch} images"
     )
+    if target.device.type == "cpu" and target.dtype_name == "bfloat16" and not host.has_bf16():
+        progress.say("warning: this processor has no bf16 instructions, so float32 would be much faster")
     if not target.device_present:
         progress.say("no GPU is used, so the bundle is untuned, and unverified until it is first loaded")
     with staged(out) as folder:
@@ -114,11 +117,9 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
         },
     )
     preflight.require(check for check in checks if check.name not in preflight.TOOLS)
-    # On the CPU, verification at full size takes several GB for each component.
-    is_heavy = target.build_device.type == "cpu" and max(needs) > 2 * PROCESS_BYTES and target.jobs < 8
-    return (
-        1 if is_heavy or preflight.available_memory() < 2 * sum(needs) else min(len(components), target.jobs)
-    )
+    # A build for a GPU runs many compilers for each component.
+    is_tight = preflight.available_memory() < sum(needs) * (1 if target.device.type == "cpu" else 2)
+    return 1 if is_tight else min(len(components), target.jobs)
 
 
 def _checker_bytes(checkpoint: Checkpoint) -> int:

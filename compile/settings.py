@@ -9,7 +9,7 @@ import torch
 from ait_diffusion.compile.backends.aitemplate import install
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.families import family_of
-from ait_diffusion.compile.target import Target
+from ait_diffusion.compile.target import DTYPES, Target
 from ait_diffusion.runtime.bundle.manifest import Extent
 from ait_diffusion.runtime.device import host
 from ait_diffusion.runtime.errors import BuildError
@@ -23,6 +23,7 @@ class Settings:
     out: Path | None = None
     backend: str = "auto"
     device: str | None = None
+    dtype: str | None = None
     width: Span | None = None
     height: Span | None = None
     batch_size: int = 4
@@ -79,7 +80,19 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
     family.check()
     device = torch.device("cuda", 0) if settings.arch else host.find_device(settings.device)
     architecture = settings.arch or host.architecture(device)
-    if device.type == "cuda" and int(architecture[3:]) < 80 and family.vae_overflows_fp16:
+    if settings.dtype not in (None, *DTYPES[device.type]):
+        raise BuildError(
+            f"--dtype {settings.dtype} cannot be built for {device}",
+            fix=f"use {' or '.join(DTYPES[device.type])}; bfloat16 has the range of float32",
+        )
+    lacks_bf16 = device.type == "cuda" and int(architecture[3:]) < 80
+    if lacks_bf16 and settings.dtype == "bfloat16":
+        raise BuildError(
+            f"--dtype bfloat16 cannot be built for {architecture}",
+            cause="GPUs before sm_80 have no bf16",
+            fix="leave that option out",
+        )
+    if lacks_bf16 and family.vae_overflows_fp16:
         raise BuildError(
             f"SDXL's VAE cannot be built for {architecture}",
             cause="it overflows fp16, and GPUs before sm_80 have no bf16",
@@ -106,4 +119,5 @@ def make_target(settings: Settings, checkpoint: Checkpoint, backend: str = "indu
         jobs=settings.jobs or len(os.sched_getaffinity(0)),
         device_present=not settings.arch,
         vae_encoder=settings.vae_encoder,
+        precision=settings.dtype,
     )

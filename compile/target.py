@@ -7,6 +7,8 @@ import torch
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import Extent
 
+DTYPES = {"cuda": ("float16", "bfloat16"), "cpu": ("float32", "bfloat16")}  # The default comes first.
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,7 +23,7 @@ class Target:
     jobs: int = 1
     device_present: bool = True  # False for a build from `--arch`, which can neither tune nor verify.
     vae_encoder: bool = True
-    use_bf16: bool = False  # For a network whose activations overflow fp16.
+    precision: str | None = None  # A dtype's name, in place of the device's usual one.
 
     @classmethod
     def of(cls, bundle: Bundle, device: str | None = None) -> "Target":
@@ -36,6 +38,7 @@ class Target:
             manifest.max_batch,
             manifest.latents.vae_scale_factor,
             vae_encoder="vae_encoder" in manifest.modules,
+            precision=manifest.dtype,
         )
 
     @property
@@ -54,11 +57,9 @@ class Target:
         return self.backend == "inductor" and self.capability >= 80 and not self.library_kernels
 
     @property
-    def dtype(self) -> torch.dtype:
-        if self.device.type != "cuda":
-            return torch.float32
-        return torch.bfloat16 if self.use_bf16 else torch.float16
+    def dtype_name(self) -> str:
+        return self.precision or DTYPES[self.device.type][0]
 
     @property
-    def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype_name)

@@ -169,8 +169,8 @@ def command(
     else:
         bundles = [Bundle.find(name) for name in names or [""]]
     manifest, where = bundles[0].manifest, bundles[0].check_host(device)
-    if "openvino" in peers and where.type != "cpu":
-        raise click.UsageError("--peer openvino is for a bundle that was built for a CPU")
+    if "openvino" in peers and manifest.dtype != "float32":
+        raise click.UsageError("--peer openvino is for a bundle that was built for a CPU, in float32")
     parsed = [BenchCase.parse(text, manifest.width.native, manifest.height.native) for text in cases]
     for bundle in bundles:
         for case in parsed:

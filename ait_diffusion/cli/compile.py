@@ -55,6 +55,11 @@ def _program() -> list[str]:
     "--backend", type=click.Choice(["auto", "aitemplate", "inductor"]), default="auto", show_default=True
 )
 @click.option("--device", help="cpu, cuda or cuda:N.  [default: the first GPU, if there is one]")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16", "bfloat16"]),
+    help="The precision of weights and activations.  [default: float16 on a GPU, float32 on a CPU]",
+)
 @click.option("--width", callback=_span, help="512 or 256:1024.  [default: half to twice the native size]")
 @click.option("--height", callback=_span, help="As --width.")
 @click.option(

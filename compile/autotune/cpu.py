@@ -21,11 +21,14 @@ from ait_diffusion.compile.kernels.cpu.group_norm import moments_by_rows
 from ait_diffusion.compile.kernels.cpu.im2col import im2col
 from ait_diffusion.runtime.device import host
 
-HEAVY_OPS = ("linear", "conv", "upsample_conv")
+HEAVY_OPS = ("linear", "conv")
 GEMMS: dict[str, Callable[..., Tensor]] = {"onednn": aten.onednn_linear, "blas": F.linear}
 MIN_CHANNELS = 128  # A narrower op is a small share of any call, and is not tuned.
-MAX_PIXELS = 128 * 128  # Of a timed input. More take longer, and rank the candidates no differently.
-ROUNDS = 2  # After one to warm up.
+MAX_PIXELS, MAX_ROWS = 128 * 128, 1024  # Of a timed convolution and GEMM. More would only take longer.
+ROUNDS = 3
+# A candidate that is this much faster than every other needs no more rounds, unless the times are so short
+# that a first call's set-up could be the reason.
+CLEAR_LEAD, MIN_SECONDS = 2.0, 0.1
 # PyTorch would run Winograd's transforms unfused, so each is timed as this many copies of its tiles.
 TRANSFORM_COPIES = 2.5
 
@@ -63,9 +66,10 @@ class CpuTuner:
     def choose(self, signature: OpSignature) -> CpuKernel:
         """`signature` is of one of `HEAVY_OPS`."""
         op, args = signature.op, signature.args
-        if not torch.backends.mkldnn.is_available():
+        weight = args["weight"].shape
+        # PyTorch itself hands bf16 to oneDNN, where the processor has instructions for it.
+        if signature.out.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
             return CpuKernel(op, "blas")
-        weight = args["weight"].shape[-4:]  # Of one phase, in a folded upsampling.
         if min(weight[0], weight[-1]) < MIN_CHANNELS:
             return CpuKernel(op)
         if op == "linear":
@@ -79,18 +83,31 @@ class CpuTuner:
         return CpuKernel(op, gemm, self._fastest(problem, _convolution_timings))
 
     def _gemm(self, x: tuple[int, ...], weight: tuple[int, ...]) -> str:
-        return self._fastest((min(math.prod(x[:-1]), MAX_PIXELS), *weight), _gemm_timings)
+        return self._fastest((min(math.prod(x[:-1]), MAX_ROWS), *weight), _gemm_timings)
 
     def _fastest(self, problem: tuple[Any, ...], make_timings: Callable[..., Timings]) -> str:
         if winner := self._tuned.get(problem, [*GEMMS, "direct", "im2col", "winograd"]):
             return winner
-        timings = make_timings(*problem)
-        # In turns, so that a busy moment of the host costs every candidate alike.
-        rounds = [{name: time() for name, time in timings.items()} for _ in range(1 + ROUNDS)]
-        seconds = {name: min(each[name] for each in rounds) for name in timings}
+        seconds = _race(make_timings(*problem))
         print(f"timed {problem}:", ", ".join(f"{name} {1e3 * x:.1f} ms" for name, x in seconds.items()))
         self._tuned.put(problem, winner := min(seconds, key=seconds.__getitem__))
         return winner
+
+
+def _race(timings: Timings) -> dict[str, float]:
+    """Each candidate's best time, on half of the cores, because other modules are compiling meanwhile."""
+    seconds, threads = dict.fromkeys(timings, math.inf), torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
+    try:
+        for _ in range(ROUNDS):
+            # In turns, so that a busy moment of the host costs every candidate alike.
+            seconds = {name: min(seconds[name], time()) for name, time in timings.items()}
+            best, second = sorted([*seconds.values(), math.inf])[:2]
+            if second > CLEAR_LEAD * best > MIN_SECONDS:
+                break
+    finally:
+        torch.set_num_threads(threads)
+    return seconds
 
 
 def _timing(function: Callable[..., object], *args: Any) -> Callable[[], float]:

@@ -18,7 +18,7 @@ from ait_diffusion.compile.autotune.trial import Trial
 from ait_diffusion.compile.backends.base import CompileTask
 from ait_diffusion.compile.graph.signatures import OpSignature, unique_ops
 from ait_diffusion.compile.kernels.launch import GpuSpec, record
-from ait_diffusion.compile.orchestration.gpu_lock import gpu_lock
+from ait_diffusion.compile.orchestration.device_lock import device_lock
 from ait_diffusion.runtime.bundle.manifest import CFG_BATCH
 
 FINALISTS = 5  # Candidates that are timed again, and in a batch.
@@ -158,7 +158,7 @@ def tune(task: CompileTask, signatures: list[OpSignature]) -> Tuning:
     compile_all(launches, gpu.capability, task.target.jobs, task.report)
 
     untuned: dict[str, list[str]] = defaultdict(list)
-    with gpu_lock(device), torch.cuda.stream(torch.cuda.Stream(device)):
+    with device_lock(device), torch.cuda.stream(torch.cuda.Stream(device)):
         timer = None
         for done, (index, shapes, options) in enumerate(waiting):
             task.report(f"tuning: {done}/{len(waiting)}")

@@ -40,7 +40,7 @@ class Backend(Protocol):
     def cpu_features(self, target: Target) -> list[str]:
         """The instruction sets that built modules need in a host."""
 
-    def legalize(self, program: Program) -> Program:
+    def legalize(self, program: Program, target: Target) -> Program:
         """Rewrite what the back end cannot take as it is, or raise a BuildError that lists it."""
 
     def compile_module(self, task: CompileTask, library: Path) -> Compiled:

@@ -64,7 +64,9 @@ class StableDiffusion:
 
     def components(self, target: Target) -> dict[str, Component]:
         """By name. The slowest to build come first."""
-        checkpoint, vae_target = self.checkpoint, replace(target, use_bf16=self.vae_overflows_fp16)
+        checkpoint, vae_target = self.checkpoint, target
+        if target.dtype_name == "float16" and self.vae_overflows_fp16:
+            vae_target = replace(target, precision="bfloat16")
         components = [self.unet(checkpoint, target), VaeDecoder(checkpoint, vae_target)]
         if target.vae_encoder:
             components.append(VaeEncoder(checkpoint, vae_target))

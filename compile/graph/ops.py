@@ -118,9 +118,7 @@ def upsample(x: Tensor, like: Tensor | None = None) -> Tensor:
 
 
 @op
-def upsample_conv(
-    x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None = None, via: Primitives = PLAIN
-) -> Tensor:
+def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor, like: Tensor | None = None) -> Tensor:
     """`upsample` and a 3x3 convolution, as one 2x2 convolution of `x` for each phase of the output.
 
     `weight` is [phases, phases, out, 2, 2, in]. The phases are even, odd and, only with `like`, the
@@ -129,7 +127,7 @@ def upsample_conv(
     padded = F.pad(x, (0, 0, 1, 1, 1, 1))
     spans = list(enumerate([slice(0, -1), slice(1, None), slice(-3, -1)][: len(weight)]))
     phases = [
-        torch.cat([via.convolve(padded[:, rows, columns], weight[i, j], None) for j, columns in spans], 2)
+        torch.cat([convolve(padded[:, rows, columns], weight[i, j], None) for j, columns in spans], 2)
         for i, rows in spans
     ]
 

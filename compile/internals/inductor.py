@@ -14,15 +14,13 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from ait_diffusion.runtime.utils.patching import patched
 
 
-def aot_compile(
-    exported: torch.export.ExportedProgram, args: tuple[Any, ...], options: dict[str, Any]
-) -> str:
+def aot_compile(graph: torch.fx.GraphModule, args: tuple[Any, ...], options: dict[str, Any]) -> str:
     """The path of the `.so`. The public entry point writes an archive around it instead."""
-    with declaring_every_array(), reading_off_strides(), ExitStack() as stack:
+    with declaring_every_array(), reading_off_strides(), without_input_checks(), ExitStack() as stack:
         if torch.backends.mkldnn.is_available():
             stack.enter_context(lowered_by(torch.ops.mkldnn._linear_pointwise.default, _lower_onednn_linear))
             stack.enter_context(trusting_onednn_strides())
-        return str(torch._inductor.aot_compile(exported.module(check_guards=False), args, options=options))
+        return str(torch._inductor.aot_compile(graph, args, options=options))
 
 
 @contextmanager
@@ -54,6 +52,22 @@ def reading_off_strides() -> Iterator[None]:
         return sympy.Add(*terms) if is_linear else original(index, variable, *args)
 
     with patched(cpp, "stride_at_vec_range", stride):
+        yield
+
+
+@contextmanager
+def without_input_checks() -> Iterator[None]:
+    """They run only under a debugging variable, and with weights as inputs they are half of the host code."""
+
+    def generate(wrapper: Any) -> None:
+        wrapper.prefix.splice(
+            """
+            static bool _check_aoti_runtime_check_inputs_env() { return false; }
+            static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}
+            """
+        )
+
+    with patched(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
         yield
 
 

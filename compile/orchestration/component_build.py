@@ -15,7 +15,7 @@ from ait_diffusion.compile.bundle.lora_recipes import write_recipes
 from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.models.component import Component
 from ait_diffusion.compile.orchestration import preflight
-from ait_diffusion.compile.orchestration.gpu_lock import gpu_lock
+from ait_diffusion.compile.orchestration.device_lock import device_lock
 from ait_diffusion.compile.orchestration.progress import Report
 from ait_diffusion.compile.verify.modules import make_cases, store_references, verify
 from ait_diffusion.runtime.adapters.lora import LORA_PARTS, recipes_file
@@ -87,7 +87,8 @@ def _save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
 def build_component(component: Component, folder: Path, report: Report) -> dict[str, ModuleSpec]:
     target = component.target
     report("exporting")
-    programs = {name: load_backend(target.backend).legalize(p) for name, p in component.programs().items()}
+    backend = load_backend(target.backend)
+    programs = {name: backend.legalize(program, target) for name, program in component.programs().items()}
     specs, cache_keys = {}, {}
     for name, program in programs.items():
         specs[name], cache_keys[name] = _compile(component, name, program, folder, report)
@@ -96,7 +97,7 @@ def build_component(component: Component, folder: Path, report: Report) -> dict[
     model = component.load()
     if component.part in LORA_PARTS:
         write_recipes(folder / recipes_file(component.part), programs, model, target.dtype)
-    with gpu_lock(target.build_device):
+    with device_lock(target.build_device):
         parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
         for name, program in programs.items():
             weights = make_weights(program, parameters, target.build_device, target.dtype)

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.example_inputs import example_images
-from ait_diffusion.compile.orchestration.gpu_lock import gpu_lock
+from ait_diffusion.compile.orchestration.device_lock import device_lock
 from ait_diffusion.compile.orchestration.progress import Report
 from ait_diffusion.compile.verify.reference import (
+    NOT_FINITE_FIX,
     emulate_precision,
     exact_fp32,
     reference_arguments,
@@ -68,8 +69,8 @@ def check_end_to_end(
 def check_end_to_end_exclusively(
     checkpoint: Checkpoint, bundle: Bundle, device: torch.device, report: Report
 ) -> list[Verification]:
-    """For a build, which shares the GPU with other builds."""
-    with gpu_lock(device):
+    """For a build, which shares the device with other builds."""
+    with device_lock(device):
         return check_end_to_end(checkpoint, bundle, device, report)
 
 
@@ -92,7 +93,7 @@ def make_cases(checkpoint: Checkpoint, manifest: Manifest, device: torch.device)
         if not all(map(math.isfinite, errors)):
             raise BuildError(
                 f"the picture is not finite in {manifest.dtype}, even from the stock pipeline",
-                fix="check that the checkpoint works in diffusers at this precision; another --vae may help",
+                fix=f"{NOT_FINITE_FIX}; another --vae may help",
             )
         bound = max(bound, FP16_FACTOR * max(errors))
     inputs = [{name: torch.from_numpy(np.array(image)) for name, image in each.items()} for each in images]
@@ -124,8 +125,8 @@ class _NoiseAsInTheBundle(TorchFunctionMode):
     The latents' noise is sampled first. An inpainting model then samples the VAE's distribution.
     """
 
-    def __init__(self, dtype: torch.dtype, vae_dtype: torch.dtype) -> None:
-        self._dtypes = chain([dtype], repeat(torch.float32 if vae_dtype == torch.bfloat16 else dtype))
+    def __init__(self, dtype: torch.dtype, vae_noise_dtype: torch.dtype) -> None:
+        self._dtypes = chain([dtype], repeat(vae_noise_dtype))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.randn:
@@ -139,6 +140,7 @@ class _Reference:
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, device: torch.device, pixels: int) -> None:
         self._dtype = getattr(torch, manifest.dtype)
         self._vae_dtype = getattr(torch, manifest.modules["vae"].inputs["latents"].dtype)
+        self._vae_noise_dtype = family_of(manifest).vae_noise_dtype
         parts = tuple(part for part in checkpoint.parts if part != "safety_checker")
         options = Options.parse({"prompt": "", "scheduler": SCHEDULER})
         choice = family_of(manifest).scheduler(json.dumps(checkpoint.scheduler_config()), options)
@@ -170,6 +172,6 @@ class _Reference:
         for options in batch:
             arguments = reference_arguments(options | images) | {"callback_on_step_end": keep_latents}
             del arguments["scheduler"]
-            with exact_fp32(), _NoiseAsInTheBundle(self._dtype, self._vae_dtype):
+            with exact_fp32(), _NoiseAsInTheBundle(self._dtype, self._vae_noise_dtype):
                 results["images"].append(self._pipe(**arguments, output_type="pt").images)
         return {name: torch.cat([x.cpu() for x in each]).movedim(1, -1) for name, each in results.items()}

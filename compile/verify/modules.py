@@ -13,7 +13,12 @@ from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.models.component import Component, Dims
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.verify.end_to_end import check_end_to_end
-from ait_diffusion.compile.verify.reference import checkpoint_of, emulate_precision, exact_fp32
+from ait_diffusion.compile.verify.reference import (
+    NOT_FINITE_FIX,
+    checkpoint_of,
+    emulate_precision,
+    exact_fp32,
+)
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec, ReferenceCase, Verification
 from ait_diffusion.runtime.device.device import Device
@@ -88,7 +93,7 @@ def verify(
                 f"{component.title} does not match the stock module at {result.where}",
                 cause=f"its relative error is {result.error:.2e}, and the bound is {result.bound:.2e}"
                 + ("" if is_reference_finite else ": the stock module is not finite either"),
-                fix="check that the checkpoint works in diffusers at this precision; if so, report this",
+                fix="report this, with the name of the device" if is_reference_finite else NOT_FINITE_FIX,
             )
     return results
 
@@ -103,7 +108,7 @@ def store_references(
         if not math.isfinite(case.bound):
             raise BuildError(
                 f"{component.title} is not finite in {component.target.dtype_name}, even as the stock module",
-                fix="check that the checkpoint works in diffusers at this precision",
+                fix=NOT_FINITE_FIX,
             )
         save_reference(folder / file, case.inputs, case.expected)
         references.append(ReferenceCase(dims=case.dims, bound=case.bound, modules=modules, file=file))

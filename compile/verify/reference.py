@@ -14,6 +14,8 @@ from ait_diffusion.compile.families import family_of
 from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.options import Task
 
+NOT_FINITE_FIX = "check that the checkpoint works in diffusers; if it overflows float16, add --dtype bfloat16"
+
 
 def checkpoint_of(
     manifest: Manifest, model: str | None = None, *, safety_checker: bool = False

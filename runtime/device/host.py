@@ -18,6 +18,10 @@ def cpu_features() -> list[str]:
     return sorted(flag for flag in " ".join(flags[:1]).split() if _INSTRUCTION_SETS.match(flag))
 
 
+def has_bf16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def cpu_name() -> str:
     """With its family and model, since virtual machines give many processors one name."""
     fields = r"^(?:model name|cpu family|model|CPU part)\s*:\s*(.*)"

@@ -37,11 +37,18 @@ class StableDiffusion:
         "inpaint": _FIXES | {"skip_prk_steps": True},
     }
     has_size_conditioning = False
+    upcasts_vae = False  # Whether diffusers runs the VAE in fp32 where ours is in bf16.
     strength_keeps_all_steps = False  # Whether a strength compresses the schedule, and does not cut it short.
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self._conditioning_inputs = manifest.modules["conditioning"].inputs
+
+    @property
+    def vae_noise_dtype(self) -> torch.dtype:
+        """That in which diffusers samples the encoder's distribution. A generator's numbers depend on it."""
+        name = self.manifest.modules["vae"].inputs["latents"].dtype
+        return torch.float32 if self.upcasts_vae and name == "bfloat16" else getattr(torch, name)
 
     def check_supported(self, options: Options) -> None:
         modules = self.manifest.modules

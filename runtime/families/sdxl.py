@@ -24,6 +24,7 @@ class StableDiffusionXL(StableDiffusion):
     }
     scheduler_fixes: ClassVar[dict[Task, dict[str, Any]]] = {}
     has_size_conditioning = True
+    upcasts_vae = True
 
     def clip_skip_embeds(self, clip: Module, hidden_states: Tensor) -> Tensor:
         return hidden_states  # SDXL never applies the final norm.

@@ -23,6 +23,7 @@ class Denoiser:
     def __init__(self, family: StableDiffusion, modules: Mapping[str, Module], device: Device) -> None:
         self.manifest, self.modules, self.device = family.manifest, modules, device
         self.conditioner = Conditioner(family, modules, device)
+        self._vae_noise_dtype = family.vae_noise_dtype
         self._per_step = self.conditioner.per_step
         others = {"sample", IMAGE_INDEX, *self._per_step}
         self._per_job = [name for name in self.manifest.modules["unet"].inputs if name not in others]
@@ -120,10 +121,10 @@ class Denoiser:
         return self.device.upload(noise.permute(1, 2, 0).float().contiguous())
 
     def _sample_latents(self, job: Job, moments: Tensor) -> Tensor:
-        """From the VAE encoder's distribution. Where our VAE is in bf16, diffusers' is in fp32."""
+        """From the VAE encoder's distribution."""
         mean, logvar = moments.float().chunk(2, dim=-1)
         std = (0.5 * logvar.clamp(-30, 20)).exp()
-        noise = self._randn(job, torch.float32 if moments.dtype == torch.bfloat16 else None)
+        noise = self._randn(job, self._vae_noise_dtype)
         return (mean + std * noise) * self.manifest.latents.scaling_factor
 
     def _begin(self, job: Job) -> None:

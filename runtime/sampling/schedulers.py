@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ait_diffusion.runtime.options import SchedulerName, TimestepSpacing
-from ait_diffusion.runtime.utils.imports import lazy_imports
+from ait_diffusion.runtime.utils.imports import import_diffusers, lazy_imports
 
 _DPM = {"algorithm_type": "dpmsolver++", "solver_order": 2}
 SCHEDULERS: dict[SchedulerName, tuple[str, dict[str, Any]]] = {
@@ -39,9 +39,7 @@ class SchedulerChoice:
             settings = {key: value for key, value in settings.items() if key in config}
             settings |= own_settings | {"clip_sample": False}
         with lazy_imports:
-            import diffusers
-
-            kind = getattr(diffusers, class_name)
+            kind = getattr(import_diffusers(), class_name)
             accepted = inspect.signature(kind.__init__).parameters
             settings = {key: value for key, value in settings.items() if key in accepted}
             if self.timestep_spacing:

@@ -45,6 +45,24 @@ def test_a_moved_bundle_runs_with_no_compiler_triton_network_or_checkpoint(
         assert distance(Image.open(tmp_path / "cat.png"), pipe("a cat", **SMALL).images[0]) < 0.05
 
 
+def test_an_image_needs_neither_dynamo_nor_transformers_and_diffusers_is_left_whole(narrow_bundle):
+    code = """
+        import sys
+        from ait_diffusion import run_pipeline
+
+        run_pipeline("a cat", bundle=sys.argv[1], num_inference_steps=2, width=64, height=64)
+        print(sorted({"torch._dynamo", "transformers"} & sys.modules.keys()))
+
+        from diffusers.utils.torch_utils import maybe_allow_in_graph
+
+        marked = maybe_allow_in_graph(lambda x: x)
+        from torch._dynamo.trace_rules import is_callable_allowed
+
+        print(is_callable_allowed(marked))
+    """
+    assert python(code, narrow_bundle).splitlines() == ["[]", "True"]
+
+
 def test_import_then_fork_works_and_load_then_fork_is_explained(narrow_bundle):
     code = """
         import multiprocessing, sys, torch

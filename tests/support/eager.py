@@ -59,6 +59,7 @@ def write_program(task, library):
 
 def use_eager(patch):
     patch.setitem(modules.LOADERS, "inductor", EagerModule)
+    patch.setattr(inductor, "legalize", lambda program, _: program)  # The graph that a GPU gets.
     patch.setattr(inductor, "compile_module", write_program)
     patch.setattr(worker, "Worker", InProcess)
     patch.setattr(steps, "ThreadPoolExecutor", lambda _: InThisThread())

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends.aitemplate import install
-from ait_diffusion.compile.backends.aitemplate.legalize import legalize as legalize
+from ait_diffusion.compile.backends.aitemplate.legalize import legalize as legalize_ops
 from ait_diffusion.compile.backends.base import Compiled, CompileTask
+from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.target import Target
 
 
@@ -23,6 +24,10 @@ def source_digest(target: Target) -> str:
 
 def cpu_features(target: Target) -> list[str]:
     return []
+
+
+def legalize(program: Program, target: Target) -> Program:
+    return legalize_ops(program)
 
 
 def compile_module(task: CompileTask, library: Path) -> Compiled:

@@ -23,7 +23,7 @@ from ait_diffusion.compile.backends.aitemplate import kernels
 from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc, progress
 from ait_diffusion.compile.backends.base import CompileTask
 from ait_diffusion.compile.graph.signatures import OpSignature, TensorMeta
-from ait_diffusion.compile.orchestration.gpu_lock import gpu_lock
+from ait_diffusion.compile.orchestration.device_lock import device_lock
 from ait_diffusion.runtime.errors import BuildError
 
 LARGE, SMALL = "128x128_32x4", "64x64_64x5"  # Both fit in the shared memory of every supported GPU.
@@ -172,7 +172,7 @@ def choose_tiles(
     tiles = {problem: tile for problem in problems if (tile := tuned.get(problem, TILES))}
     if missing := [problem for problem in problems if problem not in tiles]:
         probes = _build_probes({problem.form for problem in missing}, nvcc, task.scratch)
-        with gpu_lock(device), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        with device_lock(device), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
             timer = GraphTimer(device, pdl=False)
             for number, problem in enumerate(missing):
                 task.report(progress("profiling", number, len(missing)))

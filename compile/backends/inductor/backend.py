@@ -7,7 +7,7 @@ import torch
 
 from ait_diffusion.compile import cache
 from ait_diffusion.compile.backends.base import Compiled, CompileTask
-from ait_diffusion.compile.backends.inductor.cpu import compile_for_cpu
+from ait_diffusion.compile.backends.inductor.cpu import compile_for_cpu, has_winograd, unfold_upsampling
 from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu
 from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.target import Target
@@ -20,11 +20,11 @@ def versions(target: Target) -> dict[str, str]:
 
 
 def source_digest(target: Target) -> str:
-    patterns = ["graph/ops.py", "backends/inductor/aot.py", "internals/aten.py", "internals/inductor.py"]
+    patterns = ["graph/ops.py", "backends/inductor/*.py", "internals/*.py"]
     if target.device.type == "cuda":
-        patterns += ["kernels/*.py", "autotune/*.py", "backends/inductor/*.py", "internals/triton_*.py"]
+        patterns += ["kernels/*.py", "autotune/*.py"]
     else:
-        patterns += ["kernels/cpu/*.py", "autotune/cpu.py", "backends/inductor/cpu.py"]
+        patterns += ["kernels/cpu/*.py", "autotune/cpu.py"]
     return cache.source_digest(*patterns)
 
 
@@ -32,8 +32,8 @@ def cpu_features(target: Target) -> list[str]:
     return host.cpu_features() if target.device.type == "cpu" else []
 
 
-def legalize(program: Program) -> Program:
-    return program
+def legalize(program: Program, target: Target) -> Program:
+    return unfold_upsampling(program) if has_winograd(target) else program
 
 
 def compile_module(task: CompileTask, library: Path) -> Compiled:

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ait_diffusion.compile.autotune.cpu import HEAVY_OPS, CpuKernel, CpuTuner
 from ait_diffusion.compile.backends.base import Compiled, CompileTask
 from ait_diffusion.compile.backends.inductor.aot import compile_program
-from ait_diffusion.compile.graph.program import Node, call_reference
+from ait_diffusion.compile.graph.program import Node, Program, call_reference
 from ait_diffusion.compile.graph.signatures import unique_ops
+from ait_diffusion.compile.orchestration.device_lock import device_lock
+from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
 
 # Inductor shares out only as many outer loops as it takes to occupy this many threads at the example's size.
@@ -19,11 +22,31 @@ from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
 OPTIONS = {"cpp.threads": 16}
 
 
+def has_winograd(target: Target) -> bool:
+    """In bf16 its transforms would lose too many digits."""
+    return (
+        target.device.type == "cpu" and target.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    )
+
+
+def unfold_upsampling(program: Program) -> Program:
+    """For each output and input channel, Winograd multiplies 2.25 times and a folded upsampling 4 times."""
+    for node in program.nodes():
+        if node.op == "upsample_conv":
+            args = dict(node.args)
+            taps, bias = args.pop("weight"), args.pop("bias")
+            upsampled = Node("upsample", args, (*node.shape[:-1], args["x"].width), node.origin)
+            node.become("conv", x=upsampled, weight=taps.args[0], bias=bias, stride=1, padding=1)
+            program.matches["fold_upsampling"] -= 1
+    return program
+
+
 def compile_for_cpu(task: CompileTask, library: Path) -> Compiled:
     task.report("tuning")
+    signatures = unique_ops(task.program, task.interface, task.dims)
     tuner, chosen = CpuTuner(), {}
-    with keeping_freed_memory():  # As at run time.
-        for signature in unique_ops(task.program, task.interface, task.dims):
+    with device_lock(task.target.device), keeping_freed_memory():  # As at run time.
+        for signature in signatures:
             if signature.op in HEAVY_OPS:
                 chosen |= dict.fromkeys(signature.nodes, tuner.choose(signature))
     return compile_with(chosen, task, library)

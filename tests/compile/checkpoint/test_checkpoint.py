@@ -16,7 +16,6 @@ from ait_diffusion.compile.checkpoint.tokenizer import byte_tokenizer
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import CheckpointError
 from tests.support.eager import build_eager
-from tests.support.editing import edit_json
 
 PARTS = ["text_encoder", "unet", "vae"]
 UNET = "unet/diffusion_pytorch_model.safetensors"
@@ -62,7 +61,7 @@ def test_a_folder_gives_the_reference_modules(folder):
 
 
 def test_a_number_in_quotes_is_named(folder):
-    edit_json(folder / "vae/config.json", lambda fields: fields.update(latent_channels="4"))
+    edit_json(folder / "vae/config.json", latent_channels="4")
     with pytest.raises(CheckpointError, match=r"latent_channels in .*vae/config.json is text"):
         resolve(str(folder)).config("vae")
 

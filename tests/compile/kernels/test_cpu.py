@@ -8,10 +8,11 @@ import torch
 from ait_diffusion.compile.autotune import cpu
 from ait_diffusion.compile.autotune.cpu import CpuKernel, CpuTuner
 from ait_diffusion.compile.backends.base import CompileTask
-from ait_diffusion.compile.backends.inductor.cpu import compile_with
+from ait_diffusion.compile.backends.inductor.cpu import compile_with, unfold_upsampling
 from ait_diffusion.compile.graph import ops
 from ait_diffusion.compile.graph.program import Node, Program
 from ait_diffusion.compile.graph.signatures import unique_ops
+from ait_diffusion.compile.orchestration.component_build import make_weights
 from ait_diffusion.runtime.bundle.manifest import Interface, ModuleSpec, Range, TensorSpec
 from ait_diffusion.runtime.bundle.recipes import WeightRecipe
 from ait_diffusion.runtime.modules import InductorModule, ModuleFiles
@@ -37,11 +38,20 @@ def test_a_convolution_with_its_whole_epilogue(convolution, gemm):
         assert error(CpuKernel("conv", gemm, convolution)(**args), ops.conv(**args)) < 1e-5
 
 
-def test_a_folded_upsampling_as_gemms():
-    args = dict(
-        x=normal(2, 4, 3, 8), weight=normal(3, 3, 16, 2, 2, 8), bias=normal(16), like=normal(2, 7, 6, 1)
-    )
-    assert error(CpuKernel("upsample_conv", convolution="im2col")(**args), ops.upsample_conv(**args)) < 1e-5
+def test_an_unfolded_upsampling_equals_the_folded_one():
+    parameters = {"filters": normal(16, 3, 3, 8), "bias": normal(16)}
+    filters, bias = (WeightRecipe.of("parameter", name) for name in parameters)
+    inputs = {"x": normal(2, 4, 3, 8), "like": normal(2, 7, 6, 1)}
+    args = {name: Node("input", {"name": name}, value.shape) for name, value in inputs.items()}
+    args |= dict(weight=WeightRecipe.of("upsample_taps", filters, 3), bias=bias)
+    program = Program({"y": Node("upsample_conv", args, (2, 7, 6, 16))})
+
+    def run():
+        return program.run(inputs, make_weights(program, parameters, "cpu", torch.float32))["y"]
+
+    folded = run()
+    assert [node.op for node in unfold_upsampling(program).nodes()][2:] == ["upsample", "conv"]
+    assert error(run(), folded) < 1e-5
 
 
 def test_group_norm_loses_no_digits_to_a_large_mean():

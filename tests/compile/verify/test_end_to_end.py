@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 
 from ait_diffusion import Pipeline
 from ait_diffusion.compile import build, cache
@@ -14,7 +13,7 @@ from ait_diffusion.compile.checkpoint.configs import MODEL_CONFIGS
 from ait_diffusion.compile.checkpoint.resolve import DEMO
 from ait_diffusion.compile.checkpoint.seeded import write_seeded, write_seeded_controlnet
 from ait_diffusion.compile.orchestration.diagnostics import explain
-from ait_diffusion.compile.target import Target
+from ait_diffusion.compile.target import DTYPES, Target
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Device
 from ait_diffusion.runtime.errors import BuildError, BundleError
@@ -202,7 +201,7 @@ def test_right_modules_in_half_precision_pass_with_room_to_spare(
     added = (
         str(write_seeded_controlnet(architecture, tmp_path / "control", narrow=True)) if controlnet else None
     )
-    monkeypatch.setattr(Target, "dtype", property(lambda t: torch.bfloat16 if t.use_bf16 else torch.float16))
+    monkeypatch.setitem(DTYPES, "cpu", DTYPES["cuda"])
     bundle = eager.build_eager(
         model, tmp_path / "bundle", **SMALL | {"vae_encoder": channels > 4}, controlnet=added
     )

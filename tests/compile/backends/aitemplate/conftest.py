@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 from ait_diffusion.compile.backends.aitemplate import backend as aitemplate
 from ait_diffusion.compile.backends.aitemplate import install
+from ait_diffusion.compile.backends.aitemplate.legalize import legalize
 from ait_diffusion.compile.backends.base import CompileTask
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle.manifest import Extent, ModuleSpec
@@ -30,7 +31,7 @@ def make_task(folder, program=None, interface=None, architecture=ARCHITECTURE, t
 
 def build_case(case, folder, **options):
     """Write the module and its weights into `folder`, and return its specification."""
-    program = aitemplate.legalize(case.program())
+    program = legalize(case.program())
     interface = case.interface(program)
     task = make_task(folder, program, interface, **options)
     kernels = aitemplate.compile_module(task, folder / "case.so").kernels
