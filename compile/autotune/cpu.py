@@ -31,6 +31,7 @@ ROUNDS = 3
 CLEAR_LEAD, MIN_SECONDS = 2.0, 0.1
 # PyTorch would run Winograd's transforms unfused, so each is timed as this many copies of its tiles.
 TRANSFORM_COPIES = 2.5
+BAND_BYTES, MAX_BANDS = 400 << 20, 4  # Each band is compiled separately, which lengthens the build.
 
 Timings = Mapping[str, Callable[[], float]]  # By candidate: a function that times it once.
 
@@ -42,6 +43,7 @@ class CpuKernel:
     op: str
     gemm: str = "onednn"
     convolution: str = "direct"
+    bands: int = 1  # Of Winograd.
 
     @property
     def kind(self) -> str:
@@ -53,7 +55,9 @@ class CpuKernel:
     def convolve(self, *args: Any) -> Tensor:
         if self.convolution == "im2col":
             return im2col(GEMMS[self.gemm], *args)
-        return winograd.winograd(*args) if self.convolution == "winograd" else ops.convolve(*args)
+        if self.convolution == "winograd":
+            return winograd.winograd(*args, bands=self.bands)
+        return ops.convolve(*args)
 
 
 class CpuTuner:
@@ -80,7 +84,10 @@ class CpuTuner:
         if args.get("stride", 1) != 1:
             return CpuKernel(op, gemm)
         problem = x, weight, args.get("padding", 0), gemm
-        return CpuKernel(op, gemm, self._fastest(problem, _convolution_timings))
+        tiles = batch * winograd.tile_count(height) * winograd.tile_count(width)
+        transformed_bytes = 4 * tiles * winograd.POSITIONS * (channels + weight[0])
+        bands = min(math.ceil(transformed_bytes / BAND_BYTES), MAX_BANDS)
+        return CpuKernel(op, gemm, self._fastest(problem, _convolution_timings), bands)
 
     def _gemm(self, x: tuple[int, ...], weight: tuple[int, ...]) -> str:
         return self._fastest((min(math.prod(x[:-1]), MAX_ROWS), *weight), _gemm_timings)

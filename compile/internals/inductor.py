@@ -17,6 +17,8 @@ from ait_diffusion.runtime.utils.patching import patched
 def aot_compile(graph: torch.fx.GraphModule, args: tuple[Any, ...], options: dict[str, Any]) -> str:
     """The path of the `.so`. The public entry point writes an archive around it instead."""
     with declaring_every_array(), reading_off_strides(), without_input_checks(), ExitStack() as stack:
+        # A function for each CPU loop. One for all loops between two library calls holds all their buffers.
+        stack.enter_context(patched(cpp.CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0))
         if torch.backends.mkldnn.is_available():
             stack.enter_context(lowered_by(torch.ops.mkldnn._linear_pointwise.default, _lower_onednn_linear))
             stack.enter_context(trusting_onednn_strides())

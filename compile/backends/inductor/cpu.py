@@ -17,9 +17,13 @@ from ait_diffusion.compile.orchestration.device_lock import device_lock
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
 
-# Inductor shares out only as many outer loops as it takes to occupy this many threads at the example's size.
-# By default it would stop at a batch of two on two cores, and a single image would get one thread.
-OPTIONS = {"cpp.threads": 16}
+OPTIONS = {
+    # Inductor shares out only as many outer loops as occupy this many threads at the example's size. By
+    # default it would stop at a batch of two on two cores, and a single image would get one thread.
+    "cpp.threads": 16,
+    # It would hold Winograd's large buffers for the next of their size. malloc reuses them for any size.
+    "allow_buffer_reuse": False,
+}
 
 
 def has_winograd(target: Target) -> bool:

@@ -45,13 +45,21 @@ def _transform(matrix: tuple[tuple[float, ...], ...], x: Tensor) -> Tensor:
     return (torch.tensor(matrix, dtype=x.dtype)[:, :, None] * x.unsqueeze(-3)).sum(-2)
 
 
-def _transform_input(x: Tensor) -> Tensor:
-    """To [batch, tile rows, tile columns, 36 * channels]."""
+def _strips(x: Tensor, bands: int) -> Tensor:
+    """The padded rows of each row of tiles, as a view: [bands, batch, tile rows, 6, width * channels]."""
     batch, height, width, channels = x.shape
-    rows, columns = tile_count(height), tile_count(width)
-    padded = F.pad(x, (0, 0, 1, OUT * columns + 1 - width, 1, OUT * rows + 1 - height)).contiguous()
+    rows, columns = (tile_count(height) + bands - 1) // bands, tile_count(width)
+    padded = F.pad(x, (0, 0, 1, OUT * columns + 1 - width, 1, OUT * rows * bands + 1 - height)).contiguous()
     line = (OUT * columns + 2) * channels
-    strips = padded.as_strided((batch, rows, TILE, line), ((OUT * rows + 2) * line, OUT * line, line, 1))
+    return padded.as_strided(
+        (bands, batch, rows, TILE, line),
+        (OUT * rows * line, (OUT * rows * bands + 2) * line, OUT * line, line, 1),
+    )
+
+
+def _transform_input(strips: Tensor, columns: int, channels: int) -> Tensor:
+    """To [batch, tile rows, tile columns, 36 * channels]."""
+    batch, rows, _, line = strips.shape
     tiles = _transform(INPUT_TRANSFORM, strips).as_strided(
         (batch, rows, columns, TILE, TILE, channels),
         (rows * TILE * line, TILE * line, OUT * channels, line, channels, 1),
@@ -73,7 +81,8 @@ def multiply(tiles: Tensor, filters: Tensor) -> Tensor:
     return aten.onednn_grouped_1x1(tiles.permute(0, 3, 1, 2), as_1x1, POSITIONS).permute(0, 2, 3, 1)
 
 
-def _transform_output(products: Tensor, height: int, width: int) -> Tensor:
+def _transform_output(products: Tensor) -> Tensor:
+    """To [batch, tile rows, 4, tile columns, 4, channels]."""
     batch, rows, columns, _ = products.shape
     along_height = _transform(OUTPUT_TRANSFORM, products.unflatten(3, (TILE, -1)))
     channels = along_height.shape[-1] // TILE
@@ -82,13 +91,22 @@ def _transform_output(products: Tensor, height: int, width: int) -> Tensor:
         (batch, rows, OUT, columns, TILE, channels),
         (rows * columns * OUT * row, columns * OUT * row, row, OUT * row, channels, 1),
     )
-    tiles = _transform(OUTPUT_TRANSFORM, by_pixel_row)
-    # A slice would make the export assume that no tile is cut short, if none is in its example.
-    y, x = torch.arange(height)[:, None], torch.arange(width)
-    return tiles[:, y // OUT, y % OUT, x // OUT, x % OUT]
+    return _transform(OUTPUT_TRANSFORM, by_pixel_row)
 
 
-def winograd(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1) -> Tensor:
+def winograd(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1, bands: int = 1
+) -> Tensor:
+    """The transformed tiles are 2.25 times the size of the image, so a large one goes in `bands` of rows."""
     assert weight.shape[1:3] == (3, 3) and (stride, padding) == (1, 1)
-    y = _transform_output(multiply(_transform_input(x), _transform_filters(weight)), *x.shape[1:3])
+    _, height, width, channels = x.shape
+    filters, strips = _transform_filters(weight), _strips(x, bands)
+    done = [
+        _transform_output(multiply(_transform_input(strips[band], tile_count(width), channels), filters))
+        for band in range(bands)
+    ]
+    tiles = torch.cat(done, 1) if bands > 1 else done[0]
+    # A slice would make the trace assume that no tile is cut short, if none is in its example.
+    row, column = torch.arange(height)[:, None], torch.arange(width)
+    y = tiles[:, row // OUT, row % OUT, column // OUT, column % OUT]
     return y if bias is None else y + bias

@@ -30,12 +30,12 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize("gemm", cpu.GEMMS)
-@pytest.mark.parametrize("convolution", ["direct", "im2col", "winograd"])
+@pytest.mark.parametrize("convolution", [("direct",), ("im2col",), ("winograd",), ("winograd", 3)], ids=str)
 def test_a_convolution_with_its_whole_epilogue(convolution, gemm):
     for size in SIZES:
         args = dict(x=normal(*size, 8), weight=normal(24, 3, 3, 8), bias=normal(24), padding=1)
         args |= dict(extras=[normal(*size, 5)], extra_weights=[normal(24, 5)], residual=normal(*size, 24))
-        assert error(CpuKernel("conv", gemm, convolution)(**args), ops.conv(**args)) < 1e-5
+        assert error(CpuKernel("conv", gemm, *convolution)(**args), ops.conv(**args)) < 1e-5
 
 
 def test_an_unfolded_upsampling_equals_the_folded_one():
@@ -83,11 +83,12 @@ def block(channels):
     )
 
 
-def test_compiled_winograd_takes_sizes_that_its_example_did_not_have(tmp_path):
+@pytest.mark.parametrize("bands", [1, 2])
+def test_compiled_winograd_takes_sizes_that_its_example_did_not_have(bands, tmp_path):
     (program, interface), library = block(32), tmp_path / "block.so"
     dims, target = dict(images=2, height=16, width=16), SimpleNamespace(device="cpu", jobs=1)
     task = CompileTask("block", program, interface, dims, target, tmp_path, print)
-    chosen = {program.outputs["y"]: CpuKernel("conv", convolution="winograd")}
+    chosen = {program.outputs["y"]: CpuKernel("conv", convolution="winograd", bands=bands)}
     assert compile_with(chosen, task, library).kernels == {"winograd": 1}
     weights = {name: normal(*spec.shape) for name, spec in interface.weights.items()}
     spec = ModuleSpec(**dict(interface), library=library.name, weights_file="", rewrites={})
