@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,14 @@ pytest.register_assert_rewrite("tests.support.servers", "tests.support.workflows
 from ait_diffusion.compile.checkpoint.seeded import write_seeded  # noqa: E402
 from tests.support.workflows import Model  # noqa: E402
 
+DEADLINE = float(os.environ.get("AIT_DIFFUSION_TEST_DEADLINE", "inf"))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("slow") and time.time() > DEADLINE:
+        pytest.skip("this host ran out of time: see AIT_DIFFUSION_TEST_DEADLINE")
 
 
 @pytest.fixture(scope="session")

@@ -34,8 +34,9 @@ def test_private_parts_are_used_in_one_place():
         for path in SOURCES
         if re.search(PRIVATE, "\n".join([path.read_text(), *imports(path)]))
     }
-    # The runtime cannot import compile/, and torch has no public loader for a bare AOTInductor library.
-    assert {name for name in users if "/internals/" not in name} == {"runtime/modules/inductor.py"}
+    # The runtime cannot import compile/. It loads a bare AOTInductor library, and puts off importing Dynamo.
+    in_runtime = {"runtime/modules/inductor.py", "runtime/utils/imports.py"}
+    assert {name for name in users if "/internals/" not in name} == in_runtime
     assert not [path for path in SOURCES if any(name.startswith("unittest") for name in imports(path))]
 
 
