@@ -56,7 +56,7 @@ class CpuKernel:
         if self.convolution == "im2col":
             return im2col(GEMMS[self.gemm], *args)
         if self.convolution == "winograd":
-            return winograd.winograd(*args, bands=self.bands)
+            return winograd.winograd(self.bands, *args)
         return ops.convolve(*args)
 
 

@@ -130,7 +130,7 @@ def _colour_profile(name: str, image: Image.Image) -> ImageCms.ImageCmsProfile |
 
 def _is_srgb(profile: ImageCms.ImageCmsProfile) -> bool:
     """By its effect: linear profiles have that name too. Converting from sRGB would only add rounding."""
-    levels = np.arange(0, 256, 51, np.uint8)
+    levels = np.arange(0, 256, 51, dtype=np.uint8)
     cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
     return bool(np.abs(np.asarray(_convert(Image.fromarray(cube), profile), int) - cube).max() <= 1)
 

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
 from pathlib import Path
+from typing import cast
 
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -38,7 +39,7 @@ class WordTokenizer:
         tokenizer.no_padding()
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
         self.bos_id, self.eos_id, self.pad_id = (
-            tokenizer.token_to_id(config[f"{name}_token"]) for name in ("bos", "eos", "pad")
+            cast(int, tokenizer.token_to_id(config[f"{name}_token"])) for name in ("bos", "eos", "pad")
         )
         self._place = place
         (table,) = (spec for name, spec in encoder.weights.items() if name.endswith("token_embedding_weight"))

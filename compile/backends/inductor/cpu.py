@@ -48,7 +48,8 @@ def unfold_upsampling(program: Program) -> Program:
 def compile_for_cpu(task: CompileTask, library: Path) -> Compiled:
     task.report("tuning")
     signatures = unique_ops(task.program, task.interface, task.dims)
-    tuner, chosen = CpuTuner(), {}
+    tuner = CpuTuner()
+    chosen: dict[Node, CpuKernel] = {}
     with device_lock(task.target.device), keeping_freed_memory():  # As at run time.
         for signature in signatures:
             if signature.op in HEAVY_OPS:

@@ -95,7 +95,7 @@ def _transform_output(products: Tensor) -> Tensor:
 
 
 def winograd(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1, bands: int = 1
+    bands: int, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1
 ) -> Tensor:
     """The transformed tiles are 2.25 times the size of the image, so a large one goes in `bands` of rows."""
     assert weight.shape[1:3] == (3, 3) and (stride, padding) == (1, 1)
