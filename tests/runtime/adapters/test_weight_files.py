@@ -42,7 +42,11 @@ def test_a_trainers_state_is_passed_over(tmp_path, monkeypatch, is_zip):
         torch.save(
             state | {"state_dict": WEIGHTS}, tmp_path / "a.ckpt", _use_new_zipfile_serialization=is_zip
         )
-    torch.testing.assert_close(read_weights(tmp_path / "a.ckpt")[0], WEIGHTS)
+    if is_zip or torch.__version__ < "2.16":
+        torch.testing.assert_close(read_weights(tmp_path / "a.ckpt")[0], WEIGHTS)
+    else:  # Its weights-only loader no longer takes this format.
+        with pytest.raises(CheckpointError, match=r"(?s)before PyTorch 1\.6.*\.safetensors version"):
+            read_weights(tmp_path / "a.ckpt")
     assert name not in sys.modules
 
 
