@@ -63,6 +63,19 @@ def test_an_image_needs_neither_dynamo_nor_transformers_and_diffusers_is_left_wh
     assert python(code, narrow_bundle).splitlines() == ["[]", "True"]
 
 
+@pytest.mark.parametrize(("given", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
+def test_openmp_threads_soon_yield_their_cores_unless_the_user_has_chosen(given, spins):
+    code = f"""
+        import os
+
+        os.environ.pop("GOMP_SPINCOUNT", None)
+        os.environ.update({given}, OMP_DISPLAY_ENV="verbose")
+        os.dup2(1, 2)
+        from ait_diffusion import Pipeline
+    """
+    assert f"GOMP_SPINCOUNT = '{spins}'" in python(code)
+
+
 def test_import_then_fork_works_and_load_then_fork_is_explained(narrow_bundle):
     code = """
         import multiprocessing, sys, torch
