@@ -1,6 +1,7 @@
 """A diffusers network's method, run by OpenVINO on the CPU with static shapes, in fp32."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,8 @@ from torch import Tensor, nn
 
 from ait_diffusion.compile.internals.pytree import tree_flatten, tree_unflatten
 
-SETTINGS = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "PERFORMANCE_HINT": "LATENCY",
-}  # It would take bf16 if it could.
+# It would take bf16 if it could.
+SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
 
 
 class _Traceable(nn.Module):
@@ -44,7 +43,8 @@ def with_openvino(network: nn.Module, method: Callable[..., Any]) -> Callable[..
         key = repr([leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         if key not in converted:
             module = _Traceable(network, method, (args, named)).eval()
-            traced = torch.jit.trace(module, tuple(tensors), check_trace=False)
+            with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+                traced = torch.jit.trace(module, tuple(tensors), check_trace=False)
             shapes = [openvino.PartialShape(list(tensor.shape)) for tensor in tensors]
             model = openvino.convert_model(traced, example_input=tuple(tensors), input=shapes)
             converted[key] = openvino.Core().compile_model(model, "CPU", SETTINGS), module.output_structure
