@@ -1,6 +1,7 @@
 """Stable Diffusion compiled to native modules."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,8 +12,10 @@ __version__ = "0.1.0"
 
 # An idle OpenMP thread spins 300,000 times before it sleeps. On cores that two processes share, each then
 # waits out the other's spinning at every parallel loop. This is read once, when torch is first imported.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+_is_spinning_chosen = bool({"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys())
+OPENMP_SPINS_LONG = not _is_spinning_chosen and "torch" in sys.modules  # Too late: see `SpinLimiter`.
+if not _is_spinning_chosen:
+    os.environ["GOMP_SPINCOUNT"] = "1000"
 
 
 def __getattr__(name: str) -> Any:

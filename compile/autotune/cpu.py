@@ -36,6 +36,11 @@ BAND_BYTES, MAX_BANDS = 400 << 20, 4  # Each band is compiled separately, which 
 Timings = Mapping[str, Callable[[], float]]  # By candidate: a function that times it once.
 
 
+def is_tuned(dtype: torch.dtype) -> bool:
+    """PyTorch itself hands bf16 to oneDNN, and Winograd's transforms would lose too many of its digits."""
+    return dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 @dataclass(frozen=True)
 class CpuKernel:
     """An op, made of the named primitives."""
@@ -71,8 +76,7 @@ class CpuTuner:
         """`signature` is of one of `HEAVY_OPS`."""
         op, args = signature.op, signature.args
         weight = args["weight"].shape
-        # PyTorch itself hands bf16 to oneDNN, where the processor has instructions for it.
-        if signature.out.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        if not is_tuned(signature.out.dtype):
             return CpuKernel(op, "blas")
         if min(weight[0], weight[-1]) < MIN_CHANNELS:
             return CpuKernel(op)
@@ -95,7 +99,9 @@ class CpuTuner:
     def _fastest(self, problem: tuple[Any, ...], make_timings: Callable[..., Timings]) -> str:
         if winner := self._tuned.get(problem, [*GEMMS, "direct", "im2col", "winograd"]):
             return winner
-        seconds = _race(make_timings(*problem))
+        if len(timings := make_timings(*problem)) == 1:
+            return next(iter(timings))
+        seconds = _race(timings)
         print(f"timed {problem}:", ", ".join(f"{name} {1e3 * x:.1f} ms" for name, x in seconds.items()))
         self._tuned.put(problem, winner := min(seconds, key=seconds.__getitem__))
         return winner
@@ -109,7 +115,7 @@ def _race(timings: Timings) -> dict[str, float]:
         for _ in range(ROUNDS):
             # In turns, so that a busy moment of the host costs every candidate alike.
             seconds = {name: min(seconds[name], time()) for name, time in timings.items()}
-            best, second = sorted([*seconds.values(), math.inf])[:2]
+            best, second = sorted(seconds.values())[:2]
             if second > CLEAR_LEAD * best > MIN_SECONDS:
                 break
     finally:

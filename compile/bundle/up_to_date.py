@@ -24,8 +24,7 @@ def build_key(settings: Settings, checkpoint: Checkpoint, backend: str, device: 
         toolchain += [install.versions(), install.digest()]
     if not settings.arch:
         found = host.find_device(device)
-        on_gpu = found.type == "cuda"
-        toolchain += [torch.cuda.get_device_name(found)] if on_gpu else [host.cpu_name(), host.cpu_features()]
+        toolchain += [host.device_name(found), host.cpu_features() if found.type == "cpu" else []]
     return cache.make_key(
         replace(settings, backend=backend, out=None, token=None, jobs=None, timeout=None, force=False),
         checkpoint,

@@ -36,7 +36,7 @@ def _compile(
         interface,
         dims,
         (target.backend, target.architecture, target.uses_triton),
-        torch.cuda.get_device_name(target.device) if target.build_device.type == "cuda" else host.cpu_name(),
+        host.device_name(target.build_device),
         backend.cpu_features(target),
         backend.versions(target),
         backend.source_digest(target),

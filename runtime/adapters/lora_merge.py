@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from ait_diffusion.runtime.adapters.lora import LoraRegistry, LoraSet, Recipes, WeightSlice
-from ait_diffusion.runtime.adapters.lora_kinds import Tensors, Update
+from ait_diffusion.runtime.adapters.low_rank import NotLowRank, Terms, add_change, low_rank_change
 from ait_diffusion.runtime.bundle.recipes import WeightRecipe
 from ait_diffusion.runtime.device.device import Device
 from ait_diffusion.runtime.modules.base import Module
-
-Terms = Mapping[str, list[tuple[Update, Tensors, float]]]  # By parameter, each with its LoRA's strength.
 
 
 class LoraMerger:
@@ -42,11 +40,7 @@ class LoraMerger:
         for part, recipes in self._registry.recipes.items():
             for weight_slice in recipes.slices:
                 if not weight_slice.parameters.isdisjoint(terms[part]):
-                    rows = self._rows(weight_slice)
-                    if weight_slice not in self._originals:
-                        self._originals[weight_slice] = rows.clone()
-                    change = self._change(weight_slice.recipe, recipes, terms[part])
-                    torch.add(self._originals[weight_slice], change, out=rows)
+                    self._merge(weight_slice, recipes, terms[part])
                 elif weight_slice in self._originals:
                     self._rows(weight_slice).copy_(self._originals.pop(weight_slice))
         self._merged = lora_set
@@ -57,6 +51,16 @@ class LoraMerger:
     def _rows(self, weight_slice: WeightSlice) -> Tensor:
         weight = self._modules[weight_slice.module].weights[weight_slice.weight]
         return weight[weight_slice.start : weight_slice.stop]
+
+    def _merge(self, weight_slice: WeightSlice, recipes: Recipes, terms: Terms) -> None:
+        rows, recipe, where = self._rows(weight_slice), weight_slice.recipe, self._device.torch_device
+        if weight_slice not in self._originals:
+            self._originals[weight_slice] = rows.clone()
+        original, base = self._originals[weight_slice], partial(self._parameter, recipes)
+        try:
+            add_change(original, low_rank_change(recipe, terms, lambda x: x.evaluate(base, where)), rows)
+        except NotLowRank:
+            torch.add(original, self._change(recipe, recipes, terms), out=rows)
 
     def _change(self, recipe: WeightRecipe, recipes: Recipes, terms: Terms) -> Tensor:
         where = self._device.torch_device

@@ -6,7 +6,7 @@ import logging
 import os
 import shlex
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,12 +29,19 @@ DEMO_NOTICE = (
 )
 
 
+def _crc32(file: BufferedReader, also: Callable[[bytes], object] = len) -> int:
+    """`also` sees each chunk."""
+    crc32 = 0
+    while chunk := file.read(1 << 20):
+        crc32 = zlib.crc32(chunk, crc32)
+        also(chunk)
+    return crc32
+
+
 def describe_file(path: Path) -> File:
-    sha256, crc32 = hashlib.sha256(), 0
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            sha256.update(chunk)
-            crc32 = zlib.crc32(chunk, crc32)
+        sha256 = hashlib.sha256()
+        crc32 = _crc32(file, sha256.update)
         return File(size=file.tell(), sha256=sha256.hexdigest(), crc32=crc32)
 
 
@@ -107,11 +114,8 @@ class Bundle:
         """Several times faster than `check_hashes`, for a manifest that has them."""
         for name, expected in self.manifest.files.items():
             with self.reading(name) as file:
-                crc32 = 0
-                while chunk := file.read(1 << 20):
-                    crc32 = zlib.crc32(chunk, crc32)
-            if crc32 != expected.crc32:
-                raise self.mismatch(name)
+                if _crc32(file) != expected.crc32:
+                    raise self.mismatch(name)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[BufferedReader]:

@@ -5,15 +5,17 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+import ait_diffusion
 from ait_diffusion.runtime.device.cuda_graph import capture
 from ait_diffusion.runtime.device.host import fork_error
 from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
+from ait_diffusion.runtime.device.openmp import SpinLimiter
 from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError, ModuleError
 from ait_diffusion.runtime.modules.base import Module
 
@@ -73,6 +75,8 @@ class Device:
         self._stream = _take_stream(device) if device.type == "cuda" else None
         self._failed_allocations = self._count_failed_allocations()
         self._host_memory = ExitStack()
+        spins_long = device.type == "cpu" and ait_diffusion.OPENMP_SPINS_LONG
+        self._around_calls = SpinLimiter().watching if spins_long else nullcontext
         if device.type == "cpu":
             self._host_memory.enter_context(keeping_freed_memory())
             weakref.finalize(self, self._host_memory.close)
@@ -118,7 +122,8 @@ class Device:
 
     def run(self, module: Module, **inputs: Tensor) -> dict[str, Tensor]:
         self._in_flight[module.name] = None
-        return module(**inputs)
+        with self._around_calls():
+            return module(**inputs)
 
     def prepare(self, module: Module, dims: Mapping[str, int]) -> CapturedCall:
         key = (module.name, *dims.items())

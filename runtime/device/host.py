@@ -28,6 +28,10 @@ def cpu_name() -> str:
     return " ".join(dict.fromkeys(re.findall(fields, Path("/proc/cpuinfo").read_text(), re.MULTILINE)))
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+
+
 def find_device(name: str | torch.device | None) -> torch.device:
     """`name` with its index filled in. The default is the first GPU if there is one."""
     text = str(name or ("cuda" if torch.cuda.device_count() else "cpu"))

@@ -76,6 +76,30 @@ def test_openmp_threads_soon_yield_their_cores_unless_the_user_has_chosen(given,
     assert f"GOMP_SPINCOUNT = '{spins}'" in python(code)
 
 
+def test_a_program_that_imported_torch_first_gets_idle_openmp_threads_once_it_loses_its_core():
+    """They make libgomp spin briefly. A sleep stands for being preempted."""
+    code = """
+        import os, time
+        os.environ.pop("GOMP_SPINCOUNT", None)
+        os.environ["OMP_NUM_THREADS"] = "2"
+        import psutil, torch
+        import ait_diffusion
+        from ait_diffusion.runtime.device.openmp import SpinLimiter
+
+        limiter, me = SpinLimiter(), psutil.Process()
+        with limiter.watching():
+            pass
+        before = me.num_threads()
+        print(ait_diffusion.OPENMP_SPINS_LONG, len(limiter.teams))
+        with limiter.watching():
+            time.sleep(0.3)
+        while me.num_threads() < before + 2 * len(limiter.teams):
+            time.sleep(0.01)
+        print(len(limiter.teams) + 2 > len(os.sched_getaffinity(0)))
+    """
+    assert python(code).split() == ["True", "0", "True"]
+
+
 def test_import_then_fork_works_and_load_then_fork_is_explained(narrow_bundle):
     code = """
         import multiprocessing, sys, torch

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from ait_diffusion.compile import cache
+from ait_diffusion.compile.autotune.cpu import is_tuned
 from ait_diffusion.compile.backends.base import Compiled, CompileTask
-from ait_diffusion.compile.backends.inductor.cpu import compile_for_cpu, has_winograd, unfold_upsampling
+from ait_diffusion.compile.backends.inductor.cpu import compile_for_cpu, unfold_upsampling
 from ait_diffusion.compile.backends.inductor.cuda import compile_for_gpu
 from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.target import Target
@@ -33,7 +34,8 @@ def cpu_features(target: Target) -> list[str]:
 
 
 def legalize(program: Program, target: Target) -> Program:
-    return unfold_upsampling(program) if has_winograd(target) else program
+    has_winograd = target.device.type == "cpu" and is_tuned(target.dtype)
+    return unfold_upsampling(program) if has_winograd else program
 
 
 def compile_module(task: CompileTask, library: Path) -> Compiled:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ait_diffusion.compile.autotune.cpu import HEAVY_OPS, CpuKernel, CpuTuner
@@ -14,7 +13,6 @@ from ait_diffusion.compile.backends.inductor.aot import compile_program
 from ait_diffusion.compile.graph.program import Node, Program, call_reference
 from ait_diffusion.compile.graph.signatures import unique_ops
 from ait_diffusion.compile.orchestration.device_lock import device_lock
-from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.device.host_memory import keeping_freed_memory
 
 OPTIONS = {
@@ -24,13 +22,6 @@ OPTIONS = {
     # It would hold Winograd's large buffers for the next of their size. malloc reuses them for any size.
     "allow_buffer_reuse": False,
 }
-
-
-def has_winograd(target: Target) -> bool:
-    """In bf16 its transforms would lose too many digits."""
-    return (
-        target.device.type == "cpu" and target.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    )
 
 
 def unfold_upsampling(program: Program) -> Program:
