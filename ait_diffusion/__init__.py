@@ -1,13 +1,15 @@
 """Stable Diffusion compiled to native modules."""
 
+import importlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ait_diffusion.api import compile_pipeline
     from ait_diffusion.runtime.pipeline import Pipeline, run_pipeline
 
-__all__ = ["Pipeline", "run_pipeline"]
+__all__ = ["Pipeline", "compile_pipeline", "run_pipeline"]
 __version__ = "0.1.0"
 
 # An idle OpenMP thread spins 300,000 times before it sleeps. On cores that two processes share, each then
@@ -21,7 +23,6 @@ if not _is_spinning_chosen:
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `--help` and a mistyped option should not cost.
     if name in __all__:
-        from ait_diffusion.runtime import pipeline
-
-        return getattr(pipeline, name)
+        module = "api" if name == "compile_pipeline" else "runtime.pipeline"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

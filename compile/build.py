@@ -12,7 +12,7 @@ from ait_diffusion.compile.bundle.contents import copy_uncompiled_parts, make_ma
 from ait_diffusion.compile.bundle.publish import check_destination, staged
 from ait_diffusion.compile.bundle.up_to_date import build_key, current_bundle
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
-from ait_diffusion.compile.checkpoint.folder import INDEX
+from ait_diffusion.compile.checkpoint.folder import INDEX, find_weights
 from ait_diffusion.compile.checkpoint.resolve import resolve
 from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.models.component import Component
@@ -28,7 +28,7 @@ from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device import host
 from ait_diffusion.runtime.errors import CheckpointError, MissingPackageError, RequestError
 from ait_diffusion.runtime.options import Options
-from ait_diffusion.runtime.sampling.schedule import plan
+from ait_diffusion.runtime.sampling.schedule import StepOptions, plan
 
 PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any weights.
 
@@ -50,6 +50,8 @@ def build(settings: Settings, progress: Progress) -> Bundle:
         safety_checker=settings.safety_checker,
         vae=settings.vae,
         controlnet=settings.controlnet,
+        ip_adapter=settings.ip_adapter,
+        image_encoder=settings.image_encoder,
         prediction_type=settings.prediction_type,
     )
     out = settings.out or paths.bundles() / checkpoint.name
@@ -89,7 +91,7 @@ def _check_scheduler(checkpoint: Checkpoint, progress: Progress) -> None:
     config = checkpoint.scheduler_config()
     family = runtime_families.FAMILIES[family_of(checkpoint).name]
     try:
-        plan(family.scheduler(json.dumps(config), Options.parse({"prompt": ""})), steps=4)
+        plan(family.scheduler(json.dumps(config), Options.parse({"prompt": ""})), StepOptions(4))
     except MissingPackageError as error:  # The host that runs the bundle may have it.
         progress.warn("requests here must name a scheduler", error)
     except RequestError as error:
@@ -111,7 +113,7 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
         memory_bytes=max(needs),
         device_bytes=max(needs),
         disk={
-            out: int(sum(counts) * target.dtype.itemsize * 1.2) + _checker_bytes(components[0].checkpoint),
+            out: int(sum(counts) * target.dtype.itemsize * 1.2) + _uncompiled_bytes(components[0].checkpoint),
             paths.home(): 200 << 20,
             Path(tempfile.gettempdir()): 1 << 30,  # Precompiled headers.
         },
@@ -122,5 +124,7 @@ def _check_resources(components: list[Component], target: Target, out: Path) -> 
     return 1 if is_tight else min(len(components), target.jobs)
 
 
-def _checker_bytes(checkpoint: Checkpoint) -> int:
-    return checkpoint.weight_bytes("safety_checker") if checkpoint.has("safety_checker") else 0
+def _uncompiled_bytes(checkpoint: Checkpoint) -> int:
+    files = checkpoint.weight_files("safety_checker") if checkpoint.has("safety_checker") else []
+    files += find_weights(checkpoint.ip_adapter.encoder) if checkpoint.ip_adapter else []
+    return sum(file.stat().st_size for file in files)

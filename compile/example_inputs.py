@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,9 +32,9 @@ class RandomTensors:
         return torch.empty(tuple(shape), dtype=torch.float32, device=self._device)
 
 
-@lru_cache(maxsize=8)  # `bench` asks for it inside the calls that it times.
-def example_photo(width: int, height: int) -> Image.Image:
-    colours = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+@lru_cache(maxsize=16)  # `bench` asks for it inside the calls that it times.
+def example_photo(width: int, height: int, seed: int = 0) -> Image.Image:
+    colours = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
 
 
@@ -48,12 +49,12 @@ def task_images(task: Task, width: int, height: int) -> dict[str, Image.Image]:
     return images
 
 
-def example_images(
-    manifest: Manifest, width: int, height: int, task: Task = "txt2img"
-) -> dict[str, Image.Image]:
-    """Those of `task`, and those that feed the bundle's ControlNet and inpainting UNet, if it has them."""
+def example_images(manifest: Manifest, width: int, height: int, task: Task = "txt2img") -> dict[str, Any]:
+    """Those of `task`, and those that feed the bundle's ControlNets, IP-Adapter and inpainting UNet."""
     is_inpainting = "inpaint" in manifest.modules["unet"].inputs
-    images = task_images("inpaint" if is_inpainting else task, width, height)
-    if "control" in manifest.modules:
-        images["control_image"] = example_photo(width, height)
+    images: dict[str, Any] = task_images("inpaint" if is_inpainting else task, width, height)
+    if controls := [example_photo(width, height, seed) for seed in range(manifest.controlnets)]:
+        images["control_image"] = controls if len(controls) > 1 else controls[0]
+    if manifest.ip_adapter:
+        images["ip_adapter_image"] = example_photo(width, height)
     return images

@@ -36,7 +36,9 @@ class Settings:
     timeout: float | None = None  # Seconds for each component.
     force: bool = False  # Build even if the bundle is up to date.
     vae: str | None = None
-    controlnet: str | None = None
+    controlnet: str | tuple[str, ...] | None = None
+    ip_adapter: str | None = None
+    image_encoder: str | None = None
     prediction_type: str | None = None
     vae_encoder: bool = True
     loras: dict[str, Path] = field(default_factory=dict)

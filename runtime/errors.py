@@ -23,6 +23,10 @@ class MissingPackageError(RequestError):
     """The request needs an optional package."""
 
 
+class UnsupportedError(RequestError, AttributeError):
+    """A diffusers pipeline has this attribute, argument or setting, and a compiled one cannot."""
+
+
 class CheckpointError(AitDiffusionError):
     """A model cannot be found, read or supported."""
 

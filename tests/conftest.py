@@ -14,7 +14,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("AIT_DIFFUSION_BUNDLE", None)
 os.environ["AIT_DIFFUSION_HOME"] = os.environ.get("AIT_DIFFUSION_TEST_HOME") or str(ROOT / "build/test-home")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-pytest.register_assert_rewrite("tests.support.servers", "tests.support.workflows")
+pytest.register_assert_rewrite("tests.support.servers", "tests.support.twins", "tests.support.workflows")
 
 from ait_diffusion.compile.checkpoint.seeded import write_seeded  # noqa: E402
 from tests.support.workflows import Model  # noqa: E402

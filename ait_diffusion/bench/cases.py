@@ -3,16 +3,17 @@
 import re
 from dataclasses import dataclass
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, get_args
 
 from ait_diffusion.runtime.bundle.limits import MAX_PROMPT_CHUNKS
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import Task
+from ait_diffusion.runtime.options import SchedulerName, Task
 
 PROMPT = "a lighthouse on a cliff at dusk, oil painting"
 PEERS = ("eager", "compile", "max-autotune", "openvino")
 STRENGTHS = {"img2img": 0.75, "inpaint": 1.0}
 CHUNK_TOKENS = 75
+SWITCHES = ("generator", "callback", "plain")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class BenchCase:
     task: Task = "txt2img"
     chunks: int = 1  # Of the prompt.
     lora: int = 0  # The rank of a seeded LoRA to merge, or 0 for none.
+    scheduler: str | None = None
+    generator: bool = False  # One for the whole batch, in place of a seed for each image.
+    callback: bool = False  # One that reads the latents after every step.
+    plain: bool = False  # Leave out the bundle's ControlNets and IP-Adapter.
 
     @classmethod
     def parse(cls, text: str, width: int, height: int) -> "BenchCase":
@@ -37,13 +42,18 @@ class BenchCase:
                 settings[count[1]] = int(count[2])
             elif scale := re.fullmatch(r"guidance=(\d+\.?\d*)", item):
                 settings["guidance"] = float(scale[1])
+            elif item.removeprefix("scheduler=") in get_args(SchedulerName):
+                settings["scheduler"] = item.removeprefix("scheduler=")
+            elif item in SWITCHES:
+                settings[item] = True
             elif item in ("img2img", "inpaint"):
                 settings["task"] = item
             else:
                 raise RequestError(
                     f"cannot read {item!r}",
                     fix="write a case like 512x768,images=3,steps=4,guidance=1; "
-                    "it may also have img2img or inpaint, chunks=3 and lora=32",
+                    "it may also have img2img or inpaint, chunks=3, lora=32, scheduler=heun, "
+                    + ", ".join(SWITCHES),
                 )
         case = cls(**settings)
         if case.chunks > MAX_PROMPT_CHUNKS:
@@ -69,7 +79,7 @@ class BenchCase:
         }
         if self.task in STRENGTHS:
             options["strength"] = STRENGTHS[self.task]
-        return options
+        return options | ({"scheduler": self.scheduler} if self.scheduler else {})
 
     def __str__(self) -> str:
         images = "1 image" if self.images == 1 else f"{self.images} images"
@@ -82,6 +92,7 @@ class BenchCase:
             parts.append(f"{self.chunks} chunks")
         if self.lora:
             parts.append(f"LoRA of rank {self.lora}")
+        parts += filter(None, [self.scheduler, *(name for name in SWITCHES if getattr(self, name))])
         return ", ".join(parts)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ait_diffusion.bench.cases import BenchCase, Row
 from ait_diffusion.bench.measure import median_ms
-from ait_diffusion.bench.runners import BundleRunner, DiffusersRunner
+from ait_diffusion.bench.runners import BundleRunner, DiffusersRunner, without_adapters
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.runtime.bundle.bundle import Bundle
 
@@ -38,6 +38,7 @@ class BenchProcess:
         lora = loras[0] if loras else None
         self.runner: BundleRunner | DiffusersRunner
         if checkpoint:
+            checkpoint = without_adapters(checkpoint) if case.plain else checkpoint
             self.runner = DiffusersRunner(checkpoint, bundle.manifest, device, name, case.task, lora)
         else:
             self.runner = BundleRunner(bundle.path, device, lora)

@@ -89,18 +89,19 @@ def profile_bundle(bundle: Bundle, checkpoint: Checkpoint, device: torch.device)
 
     lines = []
     components = family_of(checkpoint).components(Target.of(bundle, str(device)))
-    for component, work in ((components["unet"], step), (components["vae"], decode)):
-        program = component.programs()[component.name]
-        signatures = unique_ops(
-            program, component.interface(component.name, program), component.native_dims()
-        )
+    stepping = [components["unet"].variants()[-1], *(components[part] for part in checkpoint.controlnets)]
+    for module, networks, work in (("unet", stepping, step), ("vae", [components["vae"]], decode)):
+        signatures = []
+        for each in networks:
+            program = each.programs()[each.name]
+            signatures += unique_ops(program, each.interface(each.name, program), each.native_dims())
         launches, times = _gpu_times(work) if on_gpu else _cpu_times(work)
         for name in sorted(times, key=times.__getitem__, reverse=True):
             own = [signature for signature in signatures if signature.label == name]
             label, floor = (str(own[0]), floor_us(own)) if own else (name, None)
-            lines.append(Line(component.name, label, launches[name] / CALLS, times[name], floor))
+            lines.append(Line(module, label, launches[name] / CALLS, times[name], floor))
         lines.append(
-            Line(component.name, "total", launches.total() / CALLS, sum(times.values()), floor_us(signatures))
+            Line(module, "total", launches.total() / CALLS, sum(times.values()), floor_us(signatures))
         )
     ours.pipe.close()
     return lines

@@ -18,12 +18,26 @@ from ait_diffusion.compile.verify.reference import reference_arguments, referenc
 from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.options import EMBEDDING_OPTIONS, Options, Task
 from ait_diffusion.runtime.pipeline import Pipeline
+from ait_diffusion.runtime.sampling.schedulers import SchedulerChoice, stated_config
 
 COMPILE_MODES = {"compile": "reduce-overhead", "max-autotune": "max-autotune"}
 
 
 def case_options(case: BenchCase, manifest: Manifest) -> dict[str, Any]:
-    return case.options | example_images(manifest, case.width, case.height, case.task) | {"seed": 0}
+    images = example_images(manifest, case.width, case.height, case.task)
+    left_out = ("control_image", "ip_adapter_image") if case.plain else ()
+    return case.options | {name: x for name, x in images.items() if name not in left_out} | {"seed": 0}
+
+
+def without_adapters(checkpoint: Checkpoint) -> Checkpoint:
+    parts = tuple(part for part in checkpoint.parts if part not in checkpoint.controlnets)
+    return replace(checkpoint, parts=parts, ip_adapter=None)
+
+
+def _python_arguments(case: BenchCase) -> dict[str, Any]:
+    """Those that no server takes."""
+    arguments: dict[str, Any] = {"generator": torch.Generator().manual_seed(0)} if case.generator else {}
+    return arguments | ({"callback_on_step_end": lambda *args: args[-1]} if case.callback else {})
 
 
 class BundleRunner:
@@ -39,7 +53,8 @@ class BundleRunner:
         self.pipe.set_loras({lora: 1})
 
     def call(self, case: BenchCase) -> Any:
-        return self.pipe(**case_options(case, self.pipe.bundle.manifest)).images[0]
+        options = case_options(case, self.pipe.bundle.manifest) | ({"seed": None} if case.generator else {})
+        return self.pipe(**options, **_python_arguments(case)).images[0]
 
     def parts(self, case: BenchCase) -> tuple[Work, Work, Work]:
         """The text encoders, a step and the VAE. Only our step includes guidance and the scheduler."""
@@ -60,16 +75,16 @@ class BundleRunner:
                 pipe.step(batch)
 
         def encode() -> None:
-            with pipe.device.use():
+            with pipe.executor.use():
                 for name in jobs[0].request.prompts.token_ids:
-                    pipe.device.replay(
-                        pipe.device.prepare(pipe.modules[name], {"texts": jobs[0].request.cfg_batch})
+                    pipe.executor.replay(
+                        pipe.executor.prepare(pipe.modules[name], {"texts": jobs[0].request.cfg_batch})
                     )
 
         def decode() -> None:
-            with pipe.device.use():
+            with pipe.executor.use():
                 vae = pipe.modules["vae"]
-                pipe.device.run(
+                pipe.executor.run(
                     vae, latents=latents[0][None].to(getattr(torch, vae.spec.inputs["latents"].dtype))
                 )
 
@@ -89,6 +104,7 @@ class DiffusersRunner:
         """The peer of the bundle that has `manifest`: the same networks, in the same precision."""
         self._manifest = manifest
         self.pipe = pipe = reference_pipeline(checkpoint, getattr(torch, manifest.dtype), task).to(device)
+        self._scheduler_config = stated_config(pipe.scheduler)
         self.can_swap_lora = peer == "eager"  # The others run on copies of the weights.
         if lora:
             pipe.load_lora_weights(lora)
@@ -99,7 +115,8 @@ class DiffusersRunner:
             compiled = partial(torch.compile, mode=mode, fullgraph=True, dynamic=False)
             for network in (*self._networks("controlnet", "unet"), pipe.vae):
                 network.to(memory_format=torch.channels_last)
-            pipe.unet.fuse_qkv_projections()
+            if not checkpoint.ip_adapter:  # Fusing would replace its attention processors.
+                pipe.unet.fuse_qkv_projections()
             step = compiled(pipe.unet.forward)
             # Without guidance a scheduler keeps the output itself, which the next replay overwrites.
             pipe.unet.forward = lambda *args, **named: (step(*args, **named)[0].clone(),)
@@ -112,7 +129,9 @@ class DiffusersRunner:
             pipe.vae.decode = with_openvino(pipe.vae, pipe.vae.decode)
 
     def call(self, case: BenchCase) -> Any:
-        arguments = reference_arguments(case_options(case, self._manifest))
+        arguments = reference_arguments(case_options(case, self._manifest)) | _python_arguments(case)
+        if name := arguments.pop("scheduler", None):
+            self.pipe.scheduler = SchedulerChoice(self._scheduler_config, name=name).make()
         if case.chunks > 1:
             arguments |= {"prompt": None} | self._encode_chunks(case.prompt_chunks)
         return self.pipe(**arguments).images[0]

@@ -37,7 +37,13 @@ def _program() -> list[str]:
     "--model", required=True, help="sd-v1-5, sd-v2-1, sdxl, demo, a hub id, a diffusers folder or a file."
 )
 @click.option("--vae", help="A VAE to use in place of the model's: a hub id, a folder or a file.")
-@click.option("--controlnet", help="A ControlNet to build in: a hub id, a folder or a file.")
+@click.option(
+    "--controlnet", multiple=True, help="A ControlNet: a hub id, a folder or a file. Repeat it for more."
+)
+@click.option("--ip-adapter", help="An IP-Adapter's file, or OWNER/REPOSITORY/PATH on the hub.")
+@click.option(
+    "--image-encoder", help="Its image encoder's folder, likewise.  [default: image_encoder, beside it]"
+)
 @click.option(
     "--prediction-type",
     type=click.Choice(["epsilon", "v_prediction", "sample"]),

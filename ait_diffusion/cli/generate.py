@@ -1,5 +1,6 @@
 """`ait-diffusion generate`."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,7 @@ from ait_diffusion.cli.request_files import read_parameters, read_prompts
 from ait_diffusion.runtime.adapters.lora_tags import lora_name
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import (
-    EMBEDDING_OPTIONS,
-    IMAGE_OPTIONS,
+    FILE_OPTIONS,
     Options,
     SchedulerName,
     TimestepSpacing,
@@ -29,11 +29,29 @@ if TYPE_CHECKING:
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _option(field: str, kind: Any, *flags: str) -> Any:
+class Json(click.ParamType):
+    """A number, or numbers with commas between them, or any JSON."""
+
+    name = "numbers"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            values = json.loads("[" + re.sub(r"(?<!\d)\.", "0.", value) + "]")
+        except (ValueError, RecursionError):
+            self.fail(f"{value[:40]!r} is not a number, or numbers with commas between them")
+        is_list = len(values) != 1 or (param and param.name in ("timesteps", "sigmas"))
+        return values if is_list else values[0]
+
+
+def _option(field: str, kind: Any, *flags: str, **more: Any) -> Any:
     info = Options.model_fields[field]
     default = "" if info.default is None else f"  [default: {info.default}]"
     return click.option(
-        *flags or [f"--{field.replace('_', '-')}"], field, type=kind, help=f"{info.description}{default}"
+        *flags or [f"--{field.replace('_', '-')}"],
+        field,
+        type=kind,
+        help=f"{info.description}{default}",
+        **more,
     )
 
 
@@ -113,6 +131,13 @@ def _generate(pipe: "Pipeline", requests: dict[str, Options], files: list[Path],
 @_option("num_images_per_prompt", int, "--images")
 @_option("scheduler", click.Choice(get_args(SchedulerName)))
 @_option("timestep_spacing", click.Choice(get_args(TimestepSpacing)))
+@_option("rescale_betas_zero_snr", bool, is_flag=True, default=None)
+@_option("eta", float)
+@_option("timesteps", Json())
+@_option("sigmas", Json())
+@_option("denoising_start", float)
+@_option("denoising_end", float)
+@_option("latents", FILE)
 @_option("clip_skip", int)
 @click.option(
     "--lora", multiple=True, metavar="LORA[:SCALE]", help="A LoRA's file, or its name in the bundle."
@@ -121,11 +146,26 @@ def _generate(pipe: "Pipeline", requests: dict[str, Options], files: list[Path],
 @_option("image", FILE)
 @_option("strength", float)
 @_option("mask_image", FILE)
-@_option("control_image", FILE)
-@_option("controlnet_conditioning_scale", float)
+@_option("padding_mask_crop", int)
+@_option("masked_image_latents", FILE)
+@_option(
+    "control_image", click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path), multiple=True
+)
+@_option("controlnet_conditioning_scale", Json())
+@_option("control_guidance_start", Json())
+@_option("control_guidance_end", Json())
+@_option("guess_mode", bool, is_flag=True, default=None)
+@_option("ip_adapter_image", FILE)
+@_option("ip_adapter_image_embeds", FILE)
+@_option("ip_adapter_scale", Json())
+@_option("prompt_2", str)
+@_option("negative_prompt_2", str)
 @_option("original_size", (int, int))
 @_option("crops_coords_top_left", (int, int))
 @_option("target_size", (int, int))
+@_option("negative_original_size", (int, int))
+@_option("negative_crops_coords_top_left", (int, int))
+@_option("negative_target_size", (int, int))
 @_option("prompt_embeds", FILE)
 @_option("negative_prompt_embeds", FILE)
 @_option("pooled_prompt_embeds", FILE)
@@ -142,11 +182,10 @@ def command(
     **given: Any,
 ) -> None:
     """Draw PROMPT, or each line of --prompts, and print the name of each picture."""
-    given = {
-        k: v.read_bytes() if k in IMAGE_OPTIONS + EMBEDDING_OPTIONS else v
-        for k, v in given.items()
-        if v is not None
-    }
+    controls = [None if str(path) == "-" else path.read_bytes() for path in given.pop("control_image")]
+    given = {k: v.read_bytes() if k in FILE_OPTIONS else v for k, v in given.items() if v is not None}
+    if controls:
+        given["control_image"] = controls if len(controls) > 1 else controls[0]
     has_prompt = "prompt" in given or "prompt_embeds" in given
     if (prompts and has_prompt) or not (prompts or has_prompt or like):
         raise click.UsageError("give either a PROMPT or --prompts FILE")

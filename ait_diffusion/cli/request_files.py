@@ -9,8 +9,9 @@ from PIL import Image
 
 from ait_diffusion.runtime.adapters.lora_tags import escape_lora_tags
 from ait_diffusion.runtime.errors import RequestError
-from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.options import FILE_OPTIONS, PROMPT_OPTIONS, Options
 from ait_diffusion.runtime.parameters import KEY, Parameters
+from ait_diffusion.runtime.sampling.emphasis import escape_weights
 
 NOT_PLAIN_TEXT = (".csv", ".tsv", ".rtf", ".yaml", ".yml")  # Their markup would go into the prompts.
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")  # In these, a line that is not JSON is a slip, not a prompt.
@@ -68,9 +69,17 @@ def read_parameters(path: Path, given: dict[str, Any]) -> Parameters:
             f"{path} holds no parameters", fix="give a PNG as ait-diffusion wrote it, before any editing"
         ) from None
     if isinstance(prompt := stored.options.get("prompt"), str):  # Release 0.1.0 took a LoRA's tag for text.
-        stored.options["prompt"] = escape_lora_tags(prompt)
+        stored.options["prompt"] = prompt if stored.has_weights else escape_lora_tags(prompt)
+    for name in () if stored.has_weights else PROMPT_OPTIONS:
+        if isinstance(text := stored.options.get(name), str):
+            stored.options[name] = escape_weights(text)
     if missing := [name for name in stored.needs if name not in given]:
+        if missing[0] not in Options.model_fields:
+            raise RequestError(
+                f"{path} was drawn with a program's own {missing[0]}", fix="run that program again"
+            )
+        kind = "a file" if missing[0] in FILE_OPTIONS else f"a program's own {missing[0]}"
         raise RequestError(
-            f"{path} was drawn with a file", fix=f"give it again with --{missing[0].replace('_', '-')}"
+            f"{path} was drawn with {kind}", fix=f"give it again with --{missing[0].replace('_', '-')}"
         )
     return stored

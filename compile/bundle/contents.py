@@ -20,7 +20,7 @@ from ait_diffusion.runtime.utils.quiet import no_loading_bars
 
 @no_loading_bars()
 def copy_uncompiled_parts(checkpoint: Checkpoint, target: Target, folder: Path) -> None:
-    """The tokenizer, the scheduler's configuration and the safety checker."""
+    """The tokenizer, the scheduler's configuration, the safety checker and the IP-Adapter."""
     for encoder in family_of(checkpoint).text_encoders:
         tokenizer = checkpoint.tokenizer(encoder.tokenizer)
         if len(tokenizer) > (size := checkpoint.config(encoder.part)["vocab_size"]):
@@ -35,6 +35,8 @@ def copy_uncompiled_parts(checkpoint: Checkpoint, target: Target, folder: Path) 
     if checkpoint.has("safety_checker"):
         checkpoint.load("safety_checker", target.dtype).save_pretrained(folder / "safety_checker")  # type: ignore[operator]
         checkpoint.feature_extractor().save_pretrained(folder / "feature_extractor")
+    if checkpoint.ip_adapter:
+        checkpoint.ip_adapter.write(folder, checkpoint.meta_model("unet"), target.dtype)
 
 
 def seal_files(folder: Path, names: list[str]) -> dict[str, File]:
@@ -83,6 +85,9 @@ def make_manifest(
         safety_checker=checkpoint.has("safety_checker"),
         loras=adapters.loras,
         inversions=adapters.inversions,
+        ip_adapter=checkpoint.ip_adapter.spec(checkpoint.meta_model("unet"))
+        if checkpoint.ip_adapter
+        else None,
         tuned=target.device_present and not any(spec.fallbacks for spec in modules.values()),
         verified=target.device_present,
         pdl=target.capability >= 90 and any(spec.uses_triton for spec in modules.values()),

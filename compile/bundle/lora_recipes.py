@@ -16,8 +16,7 @@ MIN_GAIN = 1e-2  # Times a smaller one, a weight can underflow fp16, and dividin
 
 def lora_targets(model: nn.Module) -> dict[str, list[int]]:
     """The shape of each parameter that a LoRA can change."""
-    parameters = model.named_parameters()
-    return {name: list(value.shape) for name, value in parameters if not name.startswith("controlnet.")}
+    return {name: list(value.shape) for name, value in model.named_parameters()}
 
 
 def _not_recoverable(recipe: WeightRecipe, parameters: Mapping[str, Tensor]) -> Iterator[str]:

@@ -51,6 +51,9 @@ def current_bundle(out: Path, key: str) -> Bundle | None:
 def _input_files(settings: Settings, checkpoint: Checkpoint) -> Iterator[Path]:
     yield from (checkpoint.folder / INDEX, *checkpoint.files.values())
     folders = [checkpoint.folders.get(part, checkpoint.folder / part) for part in checkpoint.parts]
+    if adapter := checkpoint.ip_adapter:
+        yield from filter(None, (adapter.file, adapter.processor))
+        folders.append(adapter.encoder)
     for given in (*settings.loras.values(), *(path for _, path in settings.inversions)):
         path = given.expanduser()
         if path.is_dir():

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ait_diffusion.compile.checkpoint.folder import (
+    CONTROLNETS,
     DOWNLOAD_MODEL,
     INDEX,
     NETWORKS,
@@ -19,13 +20,14 @@ from ait_diffusion.compile.checkpoint.folder import (
     named_parts,
     read_json,
 )
+from ait_diffusion.compile.checkpoint.ip_adapter import IpAdapterFiles
 from ait_diffusion.compile.checkpoint.state_dict import Misfit, fill, state_dict_for
 from ait_diffusion.runtime.adapters.weight_files import read_weights
 from ait_diffusion.runtime.errors import CheckpointError
 from ait_diffusion.runtime.utils.quiet import no_loading_bars
 
 # The class of each part that can be given apart from the model.
-SEPARATE_PARTS = {"vae": "AutoencoderKL", "controlnet": "ControlNetModel"}
+SEPARATE_PARTS = {"vae": "AutoencoderKL"} | dict.fromkeys(CONTROLNETS, "ControlNetModel")
 # model_index.json names code to import, so only these libraries are taken from it.
 _LIBRARIES = {
     "diffusers": "diffusers",
@@ -44,9 +46,14 @@ class Checkpoint:
     folder: Path
     pipeline_class: str
     parts: tuple[str, ...]
-    changes: dict[str, str] = field(default_factory=dict)  # "vae", "controlnet" and "prediction_type"
+    changes: dict[str, str] = field(default_factory=dict)  # "vae", "controlnet", "ip_adapter" and so on
     folders: dict[str, Path] = field(default_factory=dict)  # of the parts that are not in `folder`
     files: dict[str, Path] = field(default_factory=dict)  # of the parts whose weights are in a single file
+    ip_adapter: IpAdapterFiles | None = None
+
+    @property
+    def controlnets(self) -> list[str]:
+        return list(filter(self.has, CONTROLNETS))
 
     @property
     def is_inpainting(self) -> bool:
@@ -141,6 +148,8 @@ class Checkpoint:
 
     def _pipeline_part(self, part: str, dtype: torch.dtype) -> Any:
         """None for one that no build reads, such as an image encoder."""
+        if part == "controlnet" and len(self.controlnets) > 1:
+            return [self.load(each, dtype) for each in self.controlnets]
         if part in NETWORKS:
             return self.load(part, dtype)
         if part.startswith("tokenizer"):

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ait_diffusion.runtime.adapters.weight_files import check_weights, read_start
+from ait_diffusion.runtime.bundle.limits import MAX_CONTROLNETS
+from ait_diffusion.runtime.bundle.manifest import numbered
 from ait_diffusion.runtime.errors import CheckpointError
 
 INDEX = "model_index.json"
-NETWORKS = ("text_encoder", "text_encoder_2", "unet", "vae", "controlnet", "safety_checker")
+CONTROLNETS = tuple(numbered("controlnet", index) for index in range(MAX_CONTROLNETS))
+NETWORKS = ("text_encoder", "text_encoder_2", "unet", "vae", *CONTROLNETS, "safety_checker")
 DOWNLOAD_MODEL = "download or copy the model again"
 
 # Best first: full precision before half, and safetensors before a pickle.
@@ -38,7 +41,11 @@ def find_weights(folder: Path) -> list[Path]:
     present = [path.name for path in folder.glob("*")]
     if not (names := choose_weights(present)):
         others = sorted(name for name in present if name.endswith((".safetensors", ".bin", ".ckpt", ".pt")))
-        usual = "model" if folder.name.startswith(("text_encoder", "safety")) else "diffusion_pytorch_model"
+        usual = (
+            "model"
+            if folder.name.startswith(("text_encoder", "image_encoder", "safety"))
+            else "diffusion_pytorch_model"
+        )
         raise CheckpointError(
             f"the model has no weights for its {folder.name}",
             cause=f"{folder} holds no .safetensors or .bin file under a name that diffusers reads",

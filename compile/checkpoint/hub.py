@@ -1,8 +1,9 @@
 """Download from the Hugging Face Hub only the files of a model that a build reads."""
 
 import errno
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
 
@@ -36,21 +37,31 @@ def download(repo: str, revision: str | None, token: str | None, skip: Collectio
         raise CheckpointError(f"cannot get the model {repo}", cause=cause, fix=fix) from error
 
 
-def download_part(repo: str, token: str | None) -> Path:
-    """A repository that holds one network, such as a VAE or a ControlNet."""
+def download_folder(repo: str, folder: str, token: str | None) -> Path:
+    """One network, such as a VAE, from the top of a repository or from a `folder` in it."""
+    config = download_file(repo, str(PurePosixPath(folder, "config.json")), token)
+    if not choose_weights(path.name for path in config.parent.glob("*")):
+        commit = config.parents[len(PurePosixPath(folder).parts)].name
+        with _explaining(repo, "weights"):
+            listing = map(PurePosixPath, list_repo_files(repo, revision=commit, token=token))
+            wanted = choose_weights(path.name for path in listing if path.parent == PurePosixPath(folder))
+            patterns = [str(PurePosixPath(folder, name)) for name in ("config.json", *wanted)]
+            snapshot_download(repo, revision=commit, token=token, allow_patterns=patterns)
+    return config.parent
+
+
+def download_file(repo: str, name: str, token: str | None) -> Path:
+    with _explaining(repo, name):
+        return Path(hf_hub_download(repo, name, token=token))
+
+
+@contextmanager
+def _explaining(repo: str, wanted: str) -> Iterator[None]:
     try:
-        folder = Path(hf_hub_download(repo, "config.json", token=token)).parent
-        if not choose_weights(path.name for path in folder.glob("*")):
-            wanted = choose_weights(list_repo_files(repo, revision=folder.name, token=token))
-            snapshot_download(
-                repo, revision=folder.name, token=token, allow_patterns=["config.json", *wanted]
-            )
-        return folder
+        yield
     except _FAILURES as error:
         cause, fix = _diagnose(error, repo, None)
-        raise CheckpointError(
-            f"cannot get {repo}", cause=cause.replace(INDEX, "config.json"), fix=fix
-        ) from error
+        raise CheckpointError(f"cannot get {repo}", cause=cause.replace(INDEX, wanted), fix=fix) from error
 
 
 def download_vocabulary(repo: str, token: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """A short name, hub id, diffusers folder or single file to a Checkpoint whose files are whole."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +11,17 @@ import ait_diffusion
 from ait_diffusion.compile.checkpoint import hub, single_file
 from ait_diffusion.compile.checkpoint.checkpoint import SEPARATE_PARTS, Checkpoint
 from ait_diffusion.compile.checkpoint.folder import (
+    CONTROLNETS,
     DOWNLOAD_MODEL,
     INDEX,
     NETWORKS,
+    choose_weights,
     find_weights,
     named_parts,
     read_json,
 )
+from ait_diffusion.compile.checkpoint.ip_adapter import IpAdapterFiles
+from ait_diffusion.runtime.adapters.ip_adapter import ENCODER_FOLDER
 from ait_diffusion.runtime.adapters.weight_files import check_weights
 from ait_diffusion.runtime.errors import CheckpointError
 
@@ -40,7 +45,9 @@ def resolve(
     token: str | None = None,
     safety_checker: bool = True,
     vae: str | None = None,
-    controlnet: str | None = None,
+    controlnet: str | Sequence[str] | None = None,
+    ip_adapter: str | None = None,
+    image_encoder: str | None = None,
     prediction_type: str | None = None,
 ) -> Checkpoint:
     """Find `model`, download it if need be, and check that its files are whole.
@@ -82,9 +89,16 @@ def resolve(
         changes={"prediction_type": prediction_type} if prediction_type else {},
         files={part: path for part in NETWORKS if is_file and part in listed},
     )
-    for part, given in {"vae": vae, "controlnet": controlnet}.items():
+    controlnets = [controlnet] if isinstance(controlnet, str) else controlnet or []
+    if len(controlnets) > len(CONTROLNETS):
+        raise CheckpointError(f"a bundle has at most {len(CONTROLNETS)} ControlNets, not {len(controlnets)}")
+    for part, given in [("vae", vae), *zip(CONTROLNETS, controlnets, strict=False)]:
         if given:
             checkpoint = _with_part(checkpoint, part, given, token)
+    if ip_adapter:
+        checkpoint = _with_ip_adapter(checkpoint, ip_adapter, image_encoder, token)
+    elif image_encoder:
+        raise CheckpointError("--image-encoder needs --ip-adapter")
     for part in dict.fromkeys(_REQUIRED + checkpoint.parts):
         if part in checkpoint.files:
             checkpoint.state_dict(part)
@@ -109,7 +123,7 @@ def _with_part(checkpoint: Checkpoint, part: str, given: str, token: str | None)
     elif path.is_dir():
         folder = path / part if (path / INDEX).exists() else path
     elif _is_hub_id(given) and path.suffix not in single_file.SUFFIXES:
-        folder = hub.download_part(given, token)
+        folder = hub.download_folder(given, "", token)
     else:
         raise CheckpointError(f"there is no {part} {given!r}", fix="give a folder, a file or a hub id")
     if (kind := read_json(folder / "config.json").get("_class_name")) != SEPARATE_PARTS[part]:
@@ -134,6 +148,50 @@ def _with_part(checkpoint: Checkpoint, part: str, given: str, token: str | None)
                 cause=f"its scaling_factor is {new}, and the model's is {old}",
             )
     return changed
+
+
+def _with_ip_adapter(
+    checkpoint: Checkpoint, given: str, encoder: str | None, token: str | None
+) -> Checkpoint:
+    """As in diffusers, the image encoder is the model's own, or else the folder beside the adapter's file."""
+    given, encoder = (
+        str(x.absolute()) if text and (x := Path(text).expanduser()).exists() else text or ""
+        for text in (given, encoder)
+    )
+    changes = {"ip_adapter": given} | ({"image_encoder": encoder} if encoder else {})
+    if Path(given).is_dir():
+        raise CheckpointError(f"{given} is a folder", fix="give --ip-adapter the adapter's file")
+    file = _local_or_hub("IP-Adapter", given, hub.download_file, token)
+    check_weights(file)
+    if not encoder:
+        own = checkpoint.folder / ENCODER_FOLDER
+        encoder = str(
+            own if choose_weights(x.name for x in own.glob("*")) else Path(given).with_name(ENCODER_FOLDER)
+        )
+    folder = _local_or_hub("image encoder", encoder, hub.download_folder, token)
+    processor = checkpoint.folder / "feature_extractor/preprocessor_config.json"
+    files = IpAdapterFiles(file, folder, processor if processor.exists() else None)
+    return replace(
+        checkpoint,
+        name=f"{checkpoint.name}-ip-adapter",
+        changes=checkpoint.changes | changes,
+        ip_adapter=files,
+    )
+
+
+def _local_or_hub(
+    what: str, given: str, download: Callable[[str, str, str | None], Path], token: str | None
+) -> Path:
+    """On the hub it is OWNER/REPOSITORY, and then the path inside that."""
+    if (path := Path(given)).exists():
+        return path
+    repo, inside = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    if path.is_absolute() or not _is_hub_id(repo) or Path(repo).suffix in single_file.SUFFIXES:
+        option = "--ip-adapter" if what == "IP-Adapter" else "--image-encoder"
+        raise CheckpointError(
+            f"there is no {what} {given}", fix=f"give {option} a path, or OWNER/REPOSITORY/PATH"
+        )
+    return download(repo, inside, token)
 
 
 def _is_hub_id(model: str) -> bool:

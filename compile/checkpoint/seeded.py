@@ -7,6 +7,7 @@ from typing import Any
 
 import diffusers
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from ait_diffusion.compile.checkpoint.configs import (
@@ -17,6 +18,7 @@ from ait_diffusion.compile.checkpoint.configs import (
     meta_controlnet,
     meta_models,
 )
+from ait_diffusion.compile.checkpoint.ip_adapter import BASE_TOKENS, cross_attention_widths, to_file_format
 from ait_diffusion.compile.checkpoint.tokenizer import byte_tokenizer
 from ait_diffusion.compile.example_inputs import RandomTensors
 from ait_diffusion.runtime.errors import CheckpointError
@@ -54,6 +56,45 @@ def write_seeded_controlnet(
     controlnet = meta_controlnet(unet.config)
     _fill({"controlnet": controlnet}, seed, dtype)
     controlnet.save_pretrained(out)
+    return out
+
+
+def write_seeded_ip_adapter(
+    architecture: str, out: Path, *, plus: bool = False, narrow: bool = False, seed: int = 0
+) -> Path:
+    """Write an IP-Adapter that fits `architecture` to the file `out`, and an image encoder beside it."""
+    from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProjection
+    from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
+
+    unet = meta_models(narrowed(MODEL_CONFIGS[architecture]) if narrow else MODEL_CONFIGS[architecture])[
+        "unet"
+    ]
+    width, layers, heads, side, embedding = (
+        (48, 2, 2, 28, 24) if narrow else (1280, 32, 16, 224, 1024)
+    )  # ViT-H.
+    config = CLIPVisionConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        projection_dim=embedding,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        image_size=side,
+        patch_size=14,
+    )
+    context = unet.config.cross_attention_dim
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        CLIPVisionModelWithProjection(config).save_pretrained(out.with_name("image_encoder"))
+        projection = (
+            IPAdapterPlusImageProjection(width, context, context, heads=max(context // 64, 1), num_queries=16)
+            if plus
+            else ImageProjection(embedding, context, BASE_TOKENS)
+        )
+        matrices = [
+            (torch.randn(rows, context) * context**-0.5, torch.randn(rows, context) * context**-0.5)
+            for rows in cross_attention_widths(unet).values()
+        ]
+    save_file(to_file_format(projection, matrices), out)
     return out
 
 

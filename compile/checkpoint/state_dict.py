@@ -65,7 +65,7 @@ def _convert(
     if part == "unet":
         is_original = has_prefix(tensors, "model.diffusion_model.")
         return converters.convert_ldm_unet_checkpoint(tensors, config) if is_original else tensors
-    if part == "controlnet":
+    if part.startswith("controlnet"):
         is_original = has_prefix(tensors, ("control_model.", "input_hint_block."))
         return converters.convert_controlnet_checkpoint(tensors, config) if is_original else tensors
     if part == "vae":

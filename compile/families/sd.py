@@ -8,7 +8,7 @@ from typing import ClassVar
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.models.clip import Clip
 from ait_diffusion.compile.models.component import Component
-from ait_diffusion.compile.models.controlnet import ControlNetEmbedding, controlnet_problems
+from ait_diffusion.compile.models.controlnet import ControlNet, ControlNetEmbedding, controlnet_problems
 from ait_diffusion.compile.models.unet import UNet
 from ait_diffusion.compile.models.vae import VaeDecoder, VaeEncoder
 from ait_diffusion.compile.target import Target
@@ -26,6 +26,7 @@ class StableDiffusion:
     name: ClassVar[FamilyName] = "sd"
     text_encoders: ClassVar[tuple[type[Clip], ...]] = (Clip,)
     unet: ClassVar[type[UNet]] = UNet
+    controlnet: ClassVar[type[ControlNet]] = ControlNet
     addition_embed_type: ClassVar[str | None] = None
     reference_pipelines = "StableDiffusion"  # How the names of their classes start.
 
@@ -54,25 +55,30 @@ class StableDiffusion:
                 cause=problem,
                 fix="use a model of the SD 1, SD 2, SDXL base or LCM families",
             )
-        if checkpoint.has("controlnet") and (problem := next(controlnet_problems(checkpoint), None)):
-            source = checkpoint.changes.get("controlnet", checkpoint.source)
-            raise CheckpointError(
-                f"the ControlNet {source} cannot be built with this model",
-                cause=problem,
-                fix="use a plain ControlNet that was trained on this model's family",
-            )
+        for part in checkpoint.controlnets:
+            if problem := next(controlnet_problems(checkpoint, part), None):
+                source = checkpoint.changes.get(part, checkpoint.source)
+                raise CheckpointError(
+                    f"the ControlNet {source} cannot be built with this model",
+                    cause=problem,
+                    fix="use a plain ControlNet that was trained on this model's family",
+                )
+        if checkpoint.ip_adapter:
+            checkpoint.ip_adapter.check(checkpoint.meta_model("unet"))
 
     def components(self, target: Target) -> dict[str, Component]:
         """By name. The slowest to build come first."""
         checkpoint, vae_target = self.checkpoint, target
         if target.dtype_name == "float16" and self.vae_overflows_fp16:
             vae_target = replace(target, precision="bfloat16")
-        components = [self.unet(checkpoint, target), VaeDecoder(checkpoint, vae_target)]
+        controlnets = range(len(checkpoint.controlnets))
+        components: list[Component] = [self.unet(checkpoint, target)]
+        components += [self.controlnet(checkpoint, target).numbered(index) for index in controlnets]
+        components.append(VaeDecoder(checkpoint, vae_target))
         if target.vae_encoder:
             components.append(VaeEncoder(checkpoint, vae_target))
         components += [encoder(checkpoint, target) for encoder in reversed(self.text_encoders)]
-        if checkpoint.has("controlnet"):
-            components.append(ControlNetEmbedding(checkpoint, target))
+        components += [ControlNetEmbedding(checkpoint, target).numbered(index) for index in controlnets]
         return {component.name: component for component in components}
 
     def reference_pipeline_class(self, task: Task) -> str:

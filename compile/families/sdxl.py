@@ -9,6 +9,8 @@ from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.checkpoint.folder import INDEX, read_json
 from ait_diffusion.compile.families.sd import StableDiffusion
 from ait_diffusion.compile.models.clip import Clip
+from ait_diffusion.compile.models.controlnet import ControlNet
+from ait_diffusion.compile.models.step_network import StepNetwork
 from ait_diffusion.compile.models.unet import UNet
 from ait_diffusion.runtime.bundle.manifest import CFG_BATCH, TensorSpec
 
@@ -30,31 +32,39 @@ class SdxlSecondClip(SdxlClip):
         return super()._outputs(model, last_hidden_state, earlier) | {"pooled": pooled}
 
 
-class SdxlUNet(UNet):
-    time_inputs = (*UNet.time_inputs, "pooled", "sizes")
+class SizeConditioned(StepNetwork):
+    time_inputs = (*StepNetwork.time_inputs, "pooled", "sizes")
     time_axis = CFG_BATCH  # The prompt is mixed into the time embedding.
 
     def network(self, get: Callable[[str], nn.Module]) -> nn.Module:
-        unet = super().network(get)
-        for network in list(unet.modules()):
-            if hasattr(network, "add_time_proj"):
-                network.add_time_proj = nn.Identity()  # The runtime computes these sinusoids.
-        return unet
+        network = super().network(get)
+        network.add_time_proj = nn.Identity()  # The runtime computes these sinusoids.
+        return network
 
     def inputs(self) -> dict[str, TensorSpec]:
         return super().inputs() | {
             "pooled": self._spec(CFG_BATCH, self.checkpoint.config("text_encoder_2")["projection_dim"]),
-            "sizes": self._spec(CFG_BATCH, NUM_TIME_IDS * self.config["addition_time_embed_dim"]),
+            "sizes": self._spec(
+                CFG_BATCH, NUM_TIME_IDS * self.checkpoint.config("unet")["addition_time_embed_dim"]
+            ),
         }
 
-    def _added_arguments(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {"added_cond_kwargs": {"text_embeds": inputs["pooled"], "time_ids": inputs["sizes"]}}
+    def _added_conditioning(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"text_embeds": inputs["pooled"], "time_ids": inputs["sizes"]}
+
+
+class SdxlUNet(SizeConditioned, UNet):
+    pass
+
+
+class SdxlControlNet(SizeConditioned, ControlNet):
+    pass
 
 
 class StableDiffusionXL(StableDiffusion):
     name = "sdxl"
     text_encoders = (SdxlClip, SdxlSecondClip)
-    unet = SdxlUNet
+    unet, controlnet = SdxlUNet, SdxlControlNet
     addition_embed_type = "text_time"
     reference_pipelines = "StableDiffusionXL"
 

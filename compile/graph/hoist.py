@@ -57,4 +57,5 @@ def share_prefix(program: Program, per_row: Collection[str], index: str) -> None
     for node in program.nodes():
         if node not in shared:
             node.args = map_leaves(expand_to_rows, node.args)
+    program.outputs = map_leaves(expand_to_rows, program.outputs)
     program.matches["share_prefix"] = sum(node.op not in ("input", "channels") for node in shared)

@@ -1,8 +1,9 @@
 """What every network of a checkpoint has in common."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from ait_diffusion.compile.graph.program import Program
 from ait_diffusion.compile.graph.rewrites import rewrite
 from ait_diffusion.compile.target import Target
 from ait_diffusion.runtime.bundle.limits import MAX_PROMPT_CHUNKS, MAX_TIMESTEPS
-from ait_diffusion.runtime.bundle.manifest import CFG_BATCH, Interface, Range, TensorSpec
+from ait_diffusion.runtime.bundle.manifest import CFG_BATCH, Interface, Range, TensorSpec, numbered
 
 Dims = dict[str, int]
 
@@ -27,9 +28,9 @@ def _dimensions(specs: Mapping[str, TensorSpec]) -> set[str]:
 class Component(ABC):
     """One network, which becomes one or more compiled modules."""
 
-    name: ClassVar[str]
-    title: ClassVar[str]
-    part: ClassVar[str]  # Its folder in a checkpoint.
+    name: str
+    title: str
+    part: str  # Its folder in a checkpoint.
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self.checkpoint, self.target = checkpoint, target
@@ -55,6 +56,10 @@ class Component(ABC):
     def modules(self) -> tuple[str, ...]:
         """The names of its `programs`."""
         return (self.name,)
+
+    def variants(self) -> list["Component"]:
+        """Itself, and the other forms of its network that are built with it, from the same weights."""
+        return [self]
 
     def network(self, get: Callable[[str], nn.Module]) -> nn.Module:
         """The network that `call` takes, from the checkpoint's parts as `get` makes them."""
@@ -126,6 +131,13 @@ class Component(ABC):
             outputs=outputs,
             weights={name: self._spec(*weight.shape(shapes)) for weight, name in program.weights().items()},
         )
+
+    def numbered(self, index: int) -> "Component":
+        """As the one at `index` among several of its kind."""
+        other = copy.copy(self)
+        other.name, other.part = numbered(self.name, index), numbered(self.part, index)
+        other.title = f"{self.title} {index + 1}" if index else self.title
+        return other
 
     def native_dims(self, images: int = 1) -> Dims:
         """The shape that kernels are tuned for: the native size, with guidance."""

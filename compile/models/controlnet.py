@@ -1,4 +1,4 @@
-"""The part of a ControlNet that no denoising step changes. The rest is compiled into the UNet's step."""
+"""A ControlNet: the part that reads its image once, and the part that runs in every step."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,7 +8,33 @@ from torch import Tensor, nn
 
 from ait_diffusion.compile.checkpoint.checkpoint import Checkpoint
 from ait_diffusion.compile.models.component import Component
-from ait_diffusion.runtime.bundle.manifest import TensorSpec
+from ait_diffusion.compile.models.step_network import StepNetwork
+from ait_diffusion.runtime.bundle.manifest import RESIDUAL, TensorSpec
+
+
+class ControlNet(StepNetwork):
+    name, title, part = "controlnet", "ControlNet", "controlnet"
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.name.replace("controlnet", "controlnet_conditioning"), self.name
+
+    def network(self, get: Callable[[str], nn.Module]) -> nn.Module:
+        controlnet = get(self.part)
+        controlnet.controlnet_cond_embedding = nn.Identity()  # `ControlNetEmbedding` computes it.
+        return controlnet
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        width = self.config["block_out_channels"][0]  # The same in every ControlNet that fits the UNet.
+        return super().inputs() | {"control": self._spec("images", "height", "width", width)}
+
+    def call(
+        self, model: Any, sample: Tensor, timestep: Tensor, text: Tensor, control: Tensor, **more: Tensor
+    ) -> dict[str, Tensor]:
+        sample, control = (x.permute(0, 3, 1, 2) for x in (sample, control))
+        added = self._added_conditioning(more)
+        down, middle = model(sample, timestep, text, control, added_cond_kwargs=added, return_dict=False)
+        return {f"{RESIDUAL}{number}": x.permute(0, 2, 3, 1) for number, x in enumerate([*down, middle])}
 
 
 class ControlNetEmbedding(Component):
@@ -27,9 +53,9 @@ class ControlNetEmbedding(Component):
         return [1, "height", "width"]
 
 
-def controlnet_problems(checkpoint: Checkpoint) -> Iterator[str]:
-    """Why the checkpoint's ControlNet cannot be built with its UNet."""
-    unet, control = checkpoint.config("unet"), checkpoint.config("controlnet")
+def controlnet_problems(checkpoint: Checkpoint, part: str) -> Iterator[str]:
+    """Why one of the checkpoint's ControlNets cannot be built with its UNet."""
+    unet, control = checkpoint.config("unet"), checkpoint.config(part)
     has_cross_attention = any(
         "Attn" in kind for kind in (*control["down_block_types"], control["mid_block_type"])
     )

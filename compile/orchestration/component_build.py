@@ -25,9 +25,12 @@ from ait_diffusion.runtime.device import host
 
 
 def _compile(
-    component: Component, name: str, program: Program, folder: Path, report: Report
+    component: Component, name: str, program: Program, folder: Path, report: Report, main: str
 ) -> tuple[ModuleSpec, str]:
-    """The module's specification, and the key to cache it under if it is new and wholly tuned."""
+    """The module's specification, and the key to cache it under if it is new and wholly tuned.
+
+    Its stages are reported with its name, unless that is `main`.
+    """
     target, backend = component.target, load_backend(component.target.backend)
     interface = component.interface(name, program)
     dims = {key: size for key, size in component.native_dims().items() if key in interface.dims}
@@ -42,7 +45,7 @@ def _compile(
         backend.source_digest(target),
     )
     library = folder / f"{name}.so"
-    label = "" if name == component.name else f" ({name})"
+    label = "" if name == main else f" ({name})"
     if cached := cache.fetch(key, library):
         report(f"cached{label}")
         compiled = Compiled(cached.kernels)
@@ -85,37 +88,53 @@ def _save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
 
 
 def build_component(component: Component, folder: Path, report: Report) -> dict[str, ModuleSpec]:
-    target = component.target
-    report("exporting")
+    target, variants = component.target, component.variants()
     backend = load_backend(target.backend)
-    programs = {name: backend.legalize(program, target) for name, program in component.programs().items()}
-    specs, cache_keys = {}, {}
-    for name, program in programs.items():
-        specs[name], cache_keys[name] = _compile(component, name, program, folder, report)
+    programs: dict[str, Program] = {}  # Those with weights of their own.
+    specs: dict[str, ModuleSpec] = {}
+    cache_keys = {}
+    for variant in variants:
+        report("exporting")
+        for name, program in variant.programs().items():
+            if name in specs:
+                continue
+            program = backend.legalize(program, target)
+            spec, cache_keys[name] = _compile(variant, name, program, folder, report, component.name)
+            specs[name], weights = spec, program.weights()
+            if owner := next((other for other in programs if programs[other].weights() == weights), None):
+                spec.weights_of, spec.weights_file = owner, specs[owner].weights_file
+            else:
+                programs[name] = program
 
     report("writing weights")
-    model = component.load()
-    if component.part in LORA_PARTS:
-        write_recipes(folder / recipes_file(component.part), programs, model, target.dtype)
     with device_lock(target.build_device):
-        parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
-        for name, program in programs.items():
-            weights = make_weights(program, parameters, target.build_device, target.dtype)
-            _save_weights(weights, folder / specs[name].weights_file)
-            del weights
-        report("verifying" if target.device_present else "storing reference outputs")
-        cases = make_cases(component, model)
-        del model, parameters
-        if target.device_present:
-            specs[component.name].verified = verify(component, folder, specs, cases)
-        else:
-            specs[component.name].references = store_references(component, folder, list(specs), cases)
+        _write_weights(component, programs, specs, folder)
+        for variant in variants:
+            report("verifying" if target.device_present else "storing reference outputs")
+            cases, chain = (
+                make_cases(variant, variant.load()),
+                {name: specs[name] for name in variant.modules},
+            )
+            if target.device_present:
+                specs[variant.name].verified = verify(variant, folder, chain, cases)
+            else:
+                specs[variant.name].references = store_references(variant, folder, list(chain), cases)
     for name, spec in specs.items():
         if cache_keys[name]:
             library = folder / spec.library
-            cache.store(
-                cache_keys[name],
-                library,
-                cache.CacheEntry(sha256=describe_file(library).sha256, kernels=spec.kernels),
-            )
+            entry = cache.CacheEntry(sha256=describe_file(library).sha256, kernels=spec.kernels)
+            cache.store(cache_keys[name], library, entry)
     return specs
+
+
+def _write_weights(
+    component: Component, programs: Mapping[str, Program], specs: Mapping[str, ModuleSpec], folder: Path
+) -> None:
+    target, model = component.target, component.load()
+    if component.part in LORA_PARTS:
+        write_recipes(folder / recipes_file(component.part), programs, model, target.dtype)
+    parameters = dict(torch.nn.Module.to(model, target.build_device).named_parameters())
+    for name, program in programs.items():
+        weights = make_weights(program, parameters, target.build_device, target.dtype)
+        _save_weights(weights, folder / specs[name].weights_file)
+        del weights

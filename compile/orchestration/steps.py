@@ -1,5 +1,6 @@
 """The steps of a build that run in child processes, and the fallbacks if our kernels fail."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -29,6 +30,10 @@ Modules = dict[str, ModuleSpec]
 # What a bad kernel can cause. A fault can leave CUDA unusable, so each new attempt has a new process.
 KERNEL_FAILURES = (CodegenError, ModuleError, DeviceError, BundleError)
 END_TO_END = "picture"  # That step's name in messages, and its log's.
+
+
+def _module_names(component: Component) -> set[str]:
+    return {name for variant in component.variants() for name in variant.modules}
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,8 @@ class Steps:
             return self._build_with_library_kernels(component, error)
 
     def _build_with_library_kernels(self, component: Component, failure: AitDiffusionError) -> Modules:
-        plain = type(component)(self.checkpoint, replace(component.target, library_kernels=True))
+        plain = copy.copy(component)
+        plain.target = replace(component.target, library_kernels=True)
         modules = self._attempt(plain, f"{component.name}-library")
         for spec in modules.values():
             spec.fallbacks.append(" ".join(f"our kernels failed: {failure.what}".split()))
@@ -103,10 +109,10 @@ class Steps:
         components = [
             component
             for component in self.components
-            if any(modules[name].uses_triton for name in component.modules)
+            if any(modules[name].uses_triton for name in _module_names(component))
         ]
         for component in components:
-            for name in component.modules:
+            for name in _module_names(component):
                 (self.folder / modules[name].library).unlink()
         return modules | self._for_each(lambda c: self._build_with_library_kernels(c, failure), components)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -140,7 +139,7 @@ class _Reference:
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, device: torch.device, pixels: int) -> None:
         self._dtype = getattr(torch, manifest.dtype)
         self._vae_dtype = getattr(torch, manifest.modules["vae"].inputs["latents"].dtype)
-        self._vae_noise_dtype = family_of(manifest).vae_noise_dtype
+        self._vae_noise_dtype = family_of(manifest).vae_noise_dtype(self._dtype)
         parts = tuple(part for part in checkpoint.parts if part != "safety_checker")
         options = Options.parse({"prompt": "", "scheduler": SCHEDULER})
         choice = family_of(manifest).scheduler(json.dumps(checkpoint.scheduler_config()), options)
@@ -160,7 +159,7 @@ class _Reference:
         for network in self._networks:
             emulate_precision(network, self._vae_dtype if network is self._pipe.vae else self._dtype)
 
-    def generate(self, batch: list[dict[str, Any]], images: dict[str, Image.Image]) -> Generated:
+    def generate(self, batch: list[dict[str, Any]], images: dict[str, Any]) -> Generated:
         """One image at a time, so that our batch is held against lone images."""
         results: dict[str, list[Tensor]] = {"images": [], "latents": []}
 

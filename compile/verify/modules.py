@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ait_diffusion.compile.families import family_of
 from ait_diffusion.compile.models.component import Component, Dims
+from ait_diffusion.compile.models.step_network import StepNetwork
 from ait_diffusion.compile.target import Target
 from ait_diffusion.compile.verify.end_to_end import check_end_to_end
 from ait_diffusion.compile.verify.reference import (
@@ -119,7 +120,10 @@ def verify_bundle(bundle: Bundle, device: str | None, model: str | None) -> dict
     manifest, target = bundle.manifest, Target.of(bundle, device)
     checkpoint = checkpoint_of(manifest, model)
     results = {}
-    for component in family_of(checkpoint).components(target).values():
+    components = family_of(checkpoint).components(target).values()
+    for component in [variant for each in components for variant in each.variants()]:
+        if manifest.has_fused_controlnet and isinstance(component, StepNetwork):
+            continue  # No network here is that module's, so only the end-to-end check covers it.
         specs = {name: manifest.modules[name] for name in component.modules}
         cases = make_cases(component, component.load())
         results[component.name] = verify(component, bundle.path, specs, cases)

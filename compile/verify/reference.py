@@ -22,9 +22,11 @@ def checkpoint_of(
 ) -> Checkpoint:
     """What a bundle was built from, or `model` in place of that, with the build's changes to it."""
     revision = None if model else manifest.revision
-    return resolve(
-        model or manifest.source, revision=revision, safety_checker=safety_checker, **manifest.changes
-    )
+    changes: dict[str, Any] = {k: v for k, v in manifest.changes.items() if not k.startswith("controlnet")}
+    changes["controlnet"] = [
+        given for name, given in manifest.changes.items() if name.startswith("controlnet")
+    ]
+    return resolve(model or manifest.source, revision=revision, safety_checker=safety_checker, **changes)
 
 
 @contextmanager
@@ -52,6 +54,8 @@ def reference_pipeline(
     """The pipeline that runs the same networks in a step as the bundle does, given `example_images`."""
     name = family_of(checkpoint).reference_pipeline_class("inpaint" if checkpoint.is_inpainting else task)
     pipe = replace(checkpoint, pipeline_class=name).pipeline(dtype, **parts)
+    if checkpoint.ip_adapter:
+        checkpoint.ip_adapter.load_into(pipe)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 

@@ -20,10 +20,11 @@ from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.gpu_claim import GpuClaim
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
+from ait_diffusion.runtime.engine import WARM_UP_SCHEDULER, GeneratedImage
 from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.parameters import save_png
-from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
+from ait_diffusion.runtime.pipeline import Pipeline
 
 MAX_REQUESTS = 128
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
@@ -109,7 +110,7 @@ class Service:
                 self._arrivals.append(
                     [QueuedImage(ticket, index, job, loras) for index, job in enumerate(jobs)]
                 )
-                self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
+                self._record(metrics.IN_FLIGHT, self._pipe.executor.name, len(self._requests))
                 self._changed.notify()
         except Exception as error:
             self._fail([ticket], error)
@@ -166,7 +167,7 @@ class Service:
     def _step(self, batch: list[QueuedImage]) -> None:
         now = time.monotonic()
         self._pipe.step([entry.job for entry in batch])
-        self._events.append(self._pipe.device.record_event())
+        self._events.append(self._pipe.executor.record_event())
         with self._changed:
             self._steps[len(batch)] += 1
             requests = {e.ticket: self._requests[e.ticket] for e in batch if e.ticket in self._requests}
@@ -233,11 +234,11 @@ class Service:
         with self._changed:
             self._requests.pop(ticket, None)
             steps, self._steps = self._steps, Counter()
-            self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
+            self._record(metrics.IN_FLIGHT, self._pipe.executor.name, len(self._requests))
             self._changed.notify()
         if not isinstance(outcome := ticket.outcome(), Result):
             metrics.record_error(self._record, outcome)
         for size, count in steps.items():
             self._record(metrics.STEPS, str(size), count)
         if self._gpu and (used := self._gpu.memory_used()) is not None:
-            self._record(metrics.GPU_MEMORY, self._pipe.device.name, used)
+            self._record(metrics.GPU_MEMORY, self._pipe.executor.name, used)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from ait_diffusion.runtime.adapters.lora_file import Adapter, Shapes, parse_adapter, read_adapter
 from ait_diffusion.runtime.adapters.lora_tags import lora_name
@@ -14,6 +16,7 @@ from ait_diffusion.runtime.bundle.recipes import WeightRecipe
 from ait_diffusion.runtime.errors import BundleError, RequestError
 from ait_diffusion.runtime.options import MAX_LORAS
 
+Source = str | os.PathLike[str] | Mapping[str, Any]  # A file, a folder or a state dict.
 LoraSet = tuple[tuple[Adapter, float], ...]
 LORA_PARTS = ("unet", "text_encoder", "text_encoder_2")
 
@@ -71,8 +74,11 @@ class LoraRegistry:
     def shapes(self) -> Shapes:
         return {part: recipes.shapes for part, recipes in self.recipes.items()}
 
-    def read(self, source: str | os.PathLike[str], name: str | None = None) -> Adapter:
-        adapter = read_adapter(source, self.shapes, name)
+    def read(self, source: Source, name: str | None = None) -> Adapter:
+        if isinstance(source, Mapping):  # A path that has no settings beside it.
+            adapter = parse_adapter(name or "", Path(os.devnull, "state dict"), source, {}, self.shapes)
+        else:
+            adapter = read_adapter(source, self.shapes, name)
         for update in adapter.updates:
             if update.parameter not in self.recipes[update.part].targets:
                 raise BundleError(
@@ -82,8 +88,14 @@ class LoraRegistry:
                 )
         return adapter
 
-    def add(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._named[name] = self.read(source, name)
+    def add(self, name: str, source: Source) -> Adapter:
+        adapter = self._named[name] = self.read(source, name)
+        return adapter
+
+    def remove(self, name: str) -> None:
+        """The bundle's own stay."""
+        if name not in self._bundle.manifest.loras:
+            self._named.pop(name, None)
 
     def choose(self, scales: Mapping[str, float]) -> LoraSet:
         if unknown := sorted(scales.keys() - self._named.keys()):

@@ -186,7 +186,10 @@ class Bundle:
         words = ["compile.py", "--model", manifest.source]
         words += ["--revision", manifest.revision] if manifest.revision else []
         for name, value in manifest.changes.items():
-            words += [f"--{name.replace('_', '-')}", value]
+            words += [
+                f"--{name.rstrip('_0123456789').replace('_', '-')}",
+                value,
+            ]  # Without a ControlNet's number.
         for option, files in {"--lora": manifest.loras, "--textual-inversion": manifest.inversions}.items():
             words += [f"{option}={name}={self.path / file}" for name, file in files.items()]
         if "vae_encoder" not in manifest.modules:

@@ -6,13 +6,29 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 2  # Version 1 lacks `fallbacks`, `pdl`, `picture*` and `crc32`, and opens without them.
+from ait_diffusion.runtime.bundle.limits import MAX_CONTROLNETS
+
+FORMAT_VERSION = 2  # Version 1 lacks the fields that have defaults, and opens without them.
 
 FamilyName = Literal["sd", "sdxl", "lcm"]
 
 # Names that bundles store, some of them inside their libraries.
 CFG_BATCH = "rows"  # The UNet's batch dimension: two rows for each image with guidance, one for each without.
 IMAGE_INDEX = "owner"  # The UNet's input that gives the image of each of those rows.
+RESIDUAL = (
+    "residual"  # How the names start of a ControlNet's outputs, which the UNet takes under the same names.
+)
+IMAGE_CONTEXT = "image_context"  # The UNet's input with an IP-Adapter's keys and values, for every layer.
+
+
+def numbered(name: str, index: int) -> str:
+    """The first ControlNet's parts and modules have plain names, and the others' end in _2, _3 and so on."""
+    return f"{name}_{index + 1}" if index else name
+
+
+def unet_module(*, control: bool, image_prompt: bool) -> str:
+    """The variant of the step that takes ControlNets' residuals, an IP-Adapter's context, both or neither."""
+    return "unet" + "_control" * control + "_ip" * image_prompt
 
 
 class Record(BaseModel):
@@ -40,13 +56,14 @@ class Extent(Range):
 
 
 class Axis(NamedTuple):
-    """`factor` times the size of the dimension `dim`. A static axis has no `dim`."""
+    """`dim`'s size times `factor`, or over `divisor` and rounded up. A static axis has no `dim`."""
 
     factor: int
     dim: str | None
+    divisor: int = 1
 
     def size(self, dims: Mapping[str, int]) -> int:
-        return self.factor * dims[self.dim] if self.dim else self.factor
+        return -(-self.factor * dims[self.dim] // self.divisor) if self.dim else self.factor
 
 
 @cache
@@ -54,11 +71,12 @@ def _parse_axis(axis: int | str) -> Axis:
     if isinstance(axis, int):
         return Axis(axis, None)
     factor, _, dim = axis.rpartition("*")
-    return Axis(int(factor or 1), dim)
+    dim, _, divisor = dim.partition("/")
+    return Axis(int(factor or 1), dim, int(divisor or 1))
 
 
 class TensorSpec(Record):
-    """A contiguous tensor. Each axis is a size, the name of a dimension, or a multiple like "8*height"."""
+    """A contiguous tensor. Each axis is a size, the name of a dimension, "8*height" or "height/2"."""
 
     shape: list[int | str]
     dtype: str
@@ -117,6 +135,7 @@ class EndToEndReference(Tolerance):
 class ModuleSpec(Interface):
     library: str
     weights_file: str
+    weights_of: str | None = None  # The module whose weights, and file, it shares.
     rewrites: dict[str, int] = {}
     kernels: dict[str, int] = {}  # How many ops each kind of kernel won.
     fallbacks: list[str] = []  # What failed, so that the libraries' kernels stand in for tuned ones.
@@ -146,13 +165,19 @@ class Text(Record):
     pools_at_largest_id: bool = True  # As transformers does if a configuration's end token is the legacy 2.
 
 
+class IpAdapterSpec(Record):
+    is_plus: bool  # Whether it reads the image encoder's hidden states, and not its pooled embedding.
+    embedding_shape: list[int]  # Of what it reads, for one image.
+    layers: dict[str, int]  # The width of each cross-attention layer, in the order of their keys and values.
+
+
 class Manifest(Record):
     format: Literal["ait-diffusion-bundle"] = "ait-diffusion-bundle"
     format_version: int = FORMAT_VERSION
     backend: Literal["inductor", "aitemplate"]
     source: str
     revision: str | None
-    changes: dict[str, str] = {}  # To the source: its "vae", "controlnet" and "prediction_type".
+    changes: dict[str, str] = {}  # To the source: its "vae", "controlnet", "prediction_type" and so on.
     family: FamilyName
     device_type: Literal["cpu", "cuda"]
     architecture: str  # "sm_90" for a GPU, "x86_64" for a CPU.
@@ -167,6 +192,7 @@ class Manifest(Record):
     safety_checker: bool
     loras: dict[str, str] = {}  # The file of each LoRA that requests can name.
     inversions: dict[str, str] = {}  # The file of each textual inversion's word.
+    ip_adapter: IpAdapterSpec | None = None
     tuned: bool = True  # False after a build without the GPU, or if a module has fallbacks.
     verified: bool = True  # False after a build without the GPU.
     pdl: bool = True  # Whether CUDA graphs use programmatic dependent launch, on GPUs that have it.
@@ -176,3 +202,12 @@ class Manifest(Record):
     build_key: str = ""  # A hash of all that the build depended on.
     modules: dict[str, ModuleSpec]
     files: dict[str, File]
+
+    @property
+    def controlnets(self) -> int:
+        return sum(numbered("control", index) in self.modules for index in range(MAX_CONTROLNETS))
+
+    @property
+    def has_fused_controlnet(self) -> bool:
+        """Release 0.1.0 built its one ControlNet into the UNet's module."""
+        return "control" in self.modules["unet"].inputs

@@ -1,6 +1,7 @@
 """Compiled modules: one checked loader for each kind of `.so`, behind one interface."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from ait_diffusion.runtime.modules.base import Module, ModuleFiles
 from ait_diffusion.runtime.modules.inductor import InductorModule
 
 LOADERS: dict[str, type[Module]] = {"inductor": InductorModule, "aitemplate": AITemplateModule}
-ON_DEMAND = ("vae_encoder",)  # These stay in host memory until they are used.
+ON_DEMAND = ("vae_encoder",)  # These, and the UNet's variants, take no device memory until they are used.
 
 
 def load_module(backend: str, folder: Path, name: str, spec: ModuleSpec, device: torch.device) -> Module:
@@ -32,16 +33,18 @@ class Modules(dict[str, Module]):
         self._waiting: dict[str, ModuleFiles] = {}
         for name, spec in bundle.manifest.modules.items():
             library = private_library(bundle, spec.library)
-            self._waiting[name] = ModuleFiles(
-                bundle.path / spec.library, library, files[spec.weights_file].tensors
-            )
-        for name in bundle.manifest.modules:  # No code is loaded until every file has passed.
-            if name not in ON_DEMAND:
+            weights = {} if spec.weights_of else files[spec.weights_file].tensors
+            self._waiting[name] = ModuleFiles(bundle.path / spec.library, library, weights)
+        for name, spec in bundle.manifest.modules.items():  # No code is loaded until every file has passed.
+            if name not in ON_DEMAND and spec.weights_of is None:
                 self.__missing__(name)
 
     def __missing__(self, name: str) -> Module:
         loader, spec = LOADERS[self._manifest.backend], self._manifest.modules[name]
-        self[name] = loader(name, spec, self._waiting[name], self._device)
+        files = self._waiting[name]
+        if spec.weights_of:
+            files = replace(files, weights=self[spec.weights_of].weights)
+        self[name] = loader(name, spec, files, self._device)
         del self._waiting[name]
         return self[name]
 

@@ -52,7 +52,8 @@ class Module(ABC):
         if wrong := specs.keys() ^ tensors.keys():
             raise ModuleError(f"{self.name}: missing or unknown tensors: {', '.join(sorted(wrong))}")
         dims: dict[str, int] = {}
-        for key, spec in specs.items():
+        # A divided axis does not tell its dimension, so tensors that have one come last.
+        for key, spec in sorted(specs.items(), key=lambda item: "/" in str(item[1].shape)):
             if problem := self._problem(spec, tensors[key], dims):
                 raise ModuleError(f"{self.name}: {key} {problem}")
         return dims
@@ -64,8 +65,8 @@ class Module(ABC):
             return f"is {tensor.dtype}, and must be {spec.dtype}"
         if tensor.ndim != len(spec.shape):
             return f"has shape {list(tensor.shape)}, and must be {spec.shape}"
-        for (factor, dim), size in zip(spec.axes, tensor.shape, strict=True):
-            if dim and dims.setdefault(dim, size // factor) not in self.spec.dims[dim]:
+        for (factor, dim, divisor), size in zip(spec.axes, tensor.shape, strict=True):
+            if dim and divisor == 1 and dims.setdefault(dim, size // factor) not in self.spec.dims[dim]:
                 return f"has {dim} {dims[dim]}, outside the built range {self.spec.dims[dim]}"
         if tensor.shape != spec.size(dims):
             return f"has shape {list(tensor.shape)}, and must be {spec.shape} = {list(spec.size(dims))}"

@@ -6,74 +6,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ait_diffusion.runtime.bundle.manifest import CFG_BATCH, IMAGE_INDEX
-from ait_diffusion.runtime.device.device import CapturedCall, Device
-from ait_diffusion.runtime.errors import ModuleError
+from ait_diffusion.runtime.adapters.ip_adapter import IpAdapter
+from ait_diffusion.runtime.device.device import Device
 from ait_diffusion.runtime.families.sd import StableDiffusion
 from ait_diffusion.runtime.modules.base import Module
 from ait_diffusion.runtime.sampling.conditioning import Conditioner
+from ait_diffusion.runtime.sampling.encoding import Encoders
+from ait_diffusion.runtime.sampling.networks import Networks
+from ait_diffusion.runtime.sampling.noise import IMAGE, INITIAL, MASKED_IMAGE, Purpose, SuppliedNoise
 from ait_diffusion.runtime.sampling.request import Job, Request
 from ait_diffusion.runtime.sampling.schedule import LATENTS, NOISE, OUTPUT
 from ait_diffusion.runtime.sampling.schedulers import fork, step_arguments
 
 
 class Denoiser:
-    """Fills every input that the manifest lists for the UNet: per step, or once for each job."""
-
-    def __init__(self, family: StableDiffusion, modules: Mapping[str, Module], device: Device) -> None:
-        self.manifest, self.modules, self.device = family.manifest, modules, device
-        self.conditioner = Conditioner(family, modules, device)
-        self._vae_noise_dtype = family.vae_noise_dtype
-        self._per_step = self.conditioner.per_step
-        others = {"sample", IMAGE_INDEX, *self._per_step}
-        self._per_job = [name for name in self.manifest.modules["unet"].inputs if name not in others]
+    def __init__(
+        self,
+        family: StableDiffusion,
+        modules: Mapping[str, Module],
+        device: Device,
+        ip_adapter: IpAdapter | None,
+    ) -> None:
+        self.family, self.manifest, self.device = family, family.manifest, device
+        self.dtype = getattr(torch, self.manifest.dtype)
+        self.noise_dtype = self.dtype  # A generator's numbers depend on it.
+        self.encoders = Encoders(family, modules, device, ip_adapter)
+        self._conditioner = Conditioner(family, modules, device, ip_adapter)
+        self._networks = Networks(self.manifest, modules, device, self._conditioner.per_step)
 
     def step(self, jobs: Sequence[Job]) -> None:
-        """Queue one step. If this runs out of memory, no job has advanced or used its generator."""
+        """Queue one step. If this runs out of memory, no job has advanced."""
         for job in jobs:
+            self._prepare(job.request)
             if job.step == 0:
                 self._begin(job)
-        cfg_batches = [job.request.cfg_batch for job in jobs]
-        height, width, _ = jobs[0].latents.shape
-        dims = {"images": len(jobs), CFG_BATCH: sum(cfg_batches), "height": height, "width": width}
-        call = self.device.prepare(self.modules["unet"], dims | {"tokens": jobs[0].request.prompts.tokens})
-        self._fill_job_inputs(call, jobs)
-        self._fill_step_inputs(call, jobs)
-
-        outputs = self.device.replay(call)["prediction"].split(cfg_batches)
-        states = [job.generator.get_state() for job in jobs]
-        try:
-            results = [self._advance(job, output) for job, output in zip(jobs, outputs, strict=True)]
-        except BaseException:
-            for job, state in zip(jobs, states, strict=True):
-                job.generator.set_state(state)
-            raise
+        outputs = self._networks.predict(jobs)
+        results = [self._advance(job, output) for job, output in zip(jobs, outputs, strict=True)]
         for job, (latents, scheduler) in zip(jobs, results, strict=True):  # Nothing here allocates.
             job.latents, job.scheduler = latents, scheduler
             job.step += 1
             if job.done:
-                job.history, job.scheduler = None, None
+                job.stop()
 
-    def _fill_job_inputs(self, call: CapturedCall, jobs: Sequence[Job]) -> None:
-        """These stay in the static buffers for as long as the batch has the same members."""
-        members = [job.key for job in jobs]
-        if call.filled_for == members:
-            return
-        call.filled_for = None
-        for name in self._per_job:
-            torch.cat([job.unet_inputs[name] for job in jobs], out=call.inputs[name])
-        image_index = [index for index, job in enumerate(jobs) for _ in range(job.request.cfg_batch)]
-        call.inputs[IMAGE_INDEX].copy_(self.device.upload(torch.tensor(image_index)))
-        call.filled_for = members
-
-    def _fill_step_inputs(self, call: CapturedCall, jobs: Sequence[Job]) -> None:
-        for job, sample in zip(jobs, call.inputs["sample"], strict=True):
-            torch.mul(job.latents, job.request.schedule.input_scales[job.step], out=sample)
-        for name in self._per_step:
-            values = [job.request.conditioning[name][job.step] for job in jobs]
-            buffers = call.inputs[name].split([len(value) for value in values])
-            for buffer, value in zip(buffers, values, strict=True):
-                buffer.copy_(value)
+    def _prepare(self, request: Request) -> None:
+        """Compute what it lacks: everything at its first step, and later what a callback has made stale."""
+        request.encoded = request.encoded or self.encoders.encode(request)
+        request.conditioning = request.conditioning or self._conditioner.condition(request)
+        if request.coefficients is None and (coefficients := request.schedule.coefficients) is not None:
+            guidance = torch.tensor(request.guidance, dtype=torch.float32)  # It is linear too.
+            guided = torch.cat([coefficients[..., :OUTPUT], coefficients[..., OUTPUT:] * guidance], dim=-1)
+            request.coefficients = self.device.upload(guided.flatten(1))
 
     def _advance(self, job: Job, output: Tensor) -> tuple[Tensor, Any]:
         """The job's next latents, and its scheduler after the step. The step can still be repeated."""
@@ -88,7 +70,7 @@ class Denoiser:
         if job.unmasked:  # Outside the mask, put back the input image at the next step's noise level.
             is_last = job.step + 1 == job.steps
             scales = (1, 0) if is_last else request.schedule.add_noise_scales[job.step + 1]
-            latents.mul_(request.conditioning["mask"])
+            latents.mul_(request.encoded["mask"])
             for term, scale in zip(job.unmasked, scales, strict=True):
                 latents.add_(term, alpha=scale)
         return latents, scheduler
@@ -98,7 +80,8 @@ class Denoiser:
         slot = history[job.step % len(history)]
         slot[LATENTS], slot[OUTPUT:] = job.latents, output
         if job.request.schedule.adds_noise[job.step]:
-            slot[NOISE] = self._randn(job)
+            slot[NOISE] = self._randn(job, (job.step, 0))
+        assert job.request.coefficients is not None
         result = torch.empty_like(job.latents)
         torch.mv(history.view(-1, result.numel()).T, job.request.coefficients[job.step], out=result.view(-1))
         return result
@@ -106,73 +89,75 @@ class Denoiser:
     def _step_with_diffusers(self, job: Job, scheduler: Any, output: Tensor) -> Tensor:
         timestep = job.request.schedule.timesteps[job.step]
         latents, guided = (
-            x.permute(2, 0, 1)[None].to(self.conditioner.dtype).contiguous()
+            x.permute(2, 0, 1)[None].to(self.dtype).contiguous()
             for x in (job.latents, _guide(job.request, output))
         )
         scheduler.scale_model_input(latents, timestep)  # Some find their place in the schedule here.
-        result = scheduler.step(guided, timestep, latents, **step_arguments(scheduler, job.generator))[0]
+        noise = SuppliedNoise(lambda number: self._randn(job, (job.step, number)).permute(2, 0, 1)[None])
+        arguments = step_arguments(scheduler, noise.generator, job.request.options.eta or 0)
+        with noise:
+            result = scheduler.step(guided, timestep, latents, **arguments)[0]
         return result[0].permute(1, 2, 0).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
-    def _randn(self, job: Job, dtype: torch.dtype | None = None) -> Tensor:
-        """The job's next noise, sampled in diffusers' layout and dtype, as NHWC in fp32."""
-        latents, dtype = self.manifest.latents, dtype or self.conditioner.dtype
+    def _randn(self, job: Job, purpose: Purpose) -> Tensor:
+        """Sampled in diffusers' layout and dtype, and returned as NHWC in fp32."""
+        latents, dtype = self.manifest.latents, self.noise_dtype
+        if purpose in (IMAGE, MASKED_IMAGE):
+            dtype = self.family.vae_noise_dtype(dtype)
         width, height = (side // latents.vae_scale_factor for side in job.request.size)
-        noise = torch.randn(latents.channels, height, width, generator=job.generator, dtype=dtype)
-        return self.device.upload(noise.permute(1, 2, 0).float().contiguous())
+        noise = job.noise.sample(purpose, job.noise_row, (latents.channels, height, width), dtype)
+        noise = noise.permute(1, 2, 0).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return noise.to(self.device.torch_device) if noise.is_cuda else self.device.upload(noise)
 
-    def _sample_latents(self, job: Job, moments: Tensor) -> Tensor:
+    def _sample_latents(self, job: Job, moments: Tensor, purpose: Purpose) -> Tensor:
         """From the VAE encoder's distribution."""
         mean, logvar = moments.float().chunk(2, dim=-1)
         std = (0.5 * logvar.clamp(-30, 20)).exp()
-        noise = self._randn(job, self._vae_noise_dtype)
-        return (mean + std * noise) * self.manifest.latents.scaling_factor
+        return (mean + std * self._randn(job, purpose)) * self.manifest.latents.scaling_factor
 
     def _begin(self, job: Job) -> None:
         """The generator is used in diffusers' order: the image's latents, the noise, the masked image's."""
         request, schedule = job.request, job.request.schedule
-        if not request.conditioning:
-            self._condition(request)
-        values, is_masked = dict(request.conditioning), request.images.mask is not None
-        job.generator = torch.Generator("cpu").manual_seed(job.seed)
-        image_latents = None
-        if "image_moments" in values:
-            image_latents = self._sample_latents(job, values["image_moments"])
-        noise = self._randn(job)
-        if image_latents is None or (is_masked and request.params.strength == 1):
-            job.latents = noise * schedule.init_noise_sigma
-        else:
-            image_scale, noise_scale = schedule.add_noise_scales[0]
-            job.latents = image_latents * image_scale + noise * noise_scale
-        if "masked_image_moments" in values:
-            masked_latents = self._sample_latents(job, values["masked_image_moments"])
-            values["inpaint"] = torch.cat([values["mask"], masked_latents], -1).to(self.conditioner.dtype)[
-                None
-            ]
-        elif is_masked and image_latents is not None:
-            self._sample_latents(job, values["image_moments"])  # diffusers samples these, and ignores them.
-            job.unmasked = image_latents * (1 - values["mask"]), noise * (1 - values["mask"])
-        if missing := [name for name in self._per_job if name not in values]:
-            raise ModuleError(
-                f"the UNet takes an input that this runtime cannot make: {', '.join(missing)}",
-                fix="run the bundle with the version of ait-diffusion that built it",
-            )
-        job.unet_inputs = {name: values[name] for name in self._per_job}
+        encoded, images = request.encoded, request.images
+        image_latents = None if images.image_latents is None else self.device.upload(images.image_latents)
+        if "image_moments" in encoded:
+            image_latents = self._sample_latents(job, encoded["image_moments"], IMAGE)
+        job.latents, noise = self._initial_latents(job, image_latents)
+
+        masked = None
+        if images.masked_image_latents is not None:
+            masked = self.device.upload(images.masked_image_latents[job.number])
+        elif "masked_image_moments" in encoded:
+            masked = self._sample_latents(job, encoded["masked_image_moments"], MASKED_IMAGE)
+        elif images.mask is not None and images.image is not None:
+            self._randn(job, MASKED_IMAGE)  # diffusers samples these, and ignores them.
+        if masked is not None and "inpaint" in self.manifest.modules["unet"].inputs:
+            job.own_inputs["inpaint"] = torch.cat([encoded["mask"], masked], -1).to(self.dtype)[None]
+        elif images.mask is not None and image_latents is not None and noise is not None:
+            job.unmasked = image_latents * (1 - encoded["mask"]), noise * (1 - encoded["mask"])
+
         if schedule.coefficients is None:
             job.scheduler = schedule.scheduler
         else:
             window = schedule.coefficients.shape[1]
             job.history = job.latents.new_zeros(window, OUTPUT + request.cfg_batch, *job.latents.shape)
 
-    def _condition(self, request: Request) -> None:
-        if (coefficients := request.schedule.coefficients) is not None:
-            # Guidance is linear too: (1 - scale) * unconditional + scale * conditional.
-            scale = request.params.guidance_scale
-            guidance = torch.tensor(
-                [1 - scale, scale] if request.cfg_batch == 2 else [1], dtype=torch.float32
-            )
-            guided = torch.cat([coefficients[..., :OUTPUT], coefficients[..., OUTPUT:] * guidance], dim=-1)
-            request.coefficients = self.device.upload(guided.flatten(1))
-        request.conditioning = self.conditioner.condition(request)
+    def _initial_latents(self, job: Job, image_latents: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """And the noise in them, which inpainting needs again."""
+        request, options = job.request, job.request.options
+        given = (
+            None if request.images.latents is None else self.device.upload(request.images.latents[job.number])
+        )
+        if options.task == "img2img":  # There, given latents stand for the image with its noise.
+            if given is not None:
+                return given, None
+            if options.denoising_start and image_latents is not None:
+                return image_latents, None
+        noise = self._randn(job, INITIAL) if given is None else given
+        if image_latents is None or not request.starts_from_image:
+            return noise * request.schedule.init_noise_sigma, noise
+        image_scale, noise_scale = (1, 0) if options.denoising_start else request.schedule.add_noise_scales[0]
+        return image_latents * image_scale + noise * noise_scale, noise
 
 
 def _guide(request: Request, output: Tensor) -> Tensor:

@@ -1,21 +1,20 @@
 """Prompts to token ids, in as many chunks as they need. Host work only."""
 
-import io
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ait_diffusion.runtime.adapters.textual_inversion import Inversion
 from ait_diffusion.runtime.bundle.limits import MAX_PROMPT_CHUNKS
-from ait_diffusion.runtime.bundle.manifest import Manifest
+from ait_diffusion.runtime.bundle.manifest import Manifest, numbered
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.sampling.tensors import read_tensor
 from ait_diffusion.runtime.sampling.tokenizer import WordTokenizer
 
 
@@ -24,6 +23,7 @@ class Prompts:
     """The rows of a request: the negative prompt, if guidance is on, then the prompt."""
 
     token_ids: dict[str, Tensor]  # [chunks, cfg_batch, positions] for each encoder.
+    weights: dict[str, Tensor]  # In that shape, for the encoders whose text has any.
     pooled_positions: list[int]  # Where SDXL pools each row: usually at the end of its first chunk.
     clip_skip: int
     words: list[str]  # The textual inversions that were used, other than a LoRA's own.
@@ -62,9 +62,10 @@ class PromptEncoder:
         }
         own_words = self.words
         words = {inversion.word: inversion for inversion in lora_words} | own_words
-        texts = {name: getattr(options, name) or "" for name in names}
-        limit = MAX_PROMPT_CHUNKS * chunk_size
-        tokenized = {name: each.tokenize(texts, words, limit) for name, each in self._tokenizers.items()}
+        tokenized = {
+            encoder: tokenizer.tokenize(_texts(options, names, index), words, MAX_PROMPT_CHUNKS * chunk_size)
+            for index, (encoder, tokenizer) in enumerate(self._tokenizers.items())
+        }
 
         chunks = max(
             1,
@@ -83,6 +84,13 @@ class PromptEncoder:
             name: torch.tensor([[self._chunk(name, row[span]) for row in each.rows] for span in spans])
             for name, each in tokenized.items()
         }
+        weights = {
+            name: torch.tensor(
+                [[self._padded(row[span], 1.0, 1.0, 1.0) for row in each.weights] for span in spans]
+            )
+            for name, each in tokenized.items()
+            if any(weight != 1 for row in each.weights for weight in row)
+        }
         last = next(reversed(self._tokenizers))
         order = [self._tokenizers[last].eos_id]
         if self._manifest.text.pools_at_largest_id:
@@ -90,12 +98,14 @@ class PromptEncoder:
         pooled = [next(row.index(x) for x in order if x in row) for row in token_ids[last][0].tolist()]
         used = sorted({own_words[word].word for word in tokenized[last].words if word in own_words})
         vectors = {name: torch.cat(each.vectors) for name, each in tokenized.items() if each.vectors}
-        return Prompts(token_ids, pooled, clip_skip, used, vectors, given)
+        return Prompts(token_ids, weights, pooled, clip_skip, used, vectors, given)
 
     def _chunk(self, encoder: str, ids: list[int]) -> list[int]:
         tokenizer = self._tokenizers[encoder]
-        padding = [tokenizer.pad_id] * (self._positions - 2 - len(ids))
-        return [tokenizer.bos_id, *ids, tokenizer.eos_id, *padding]
+        return self._padded(ids, tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id)
+
+    def _padded(self, values: list[Any], start: float, end: float, padding: float) -> list[Any]:
+        return [start, *values, end, *[padding] * (self._positions - 2 - len(values))]
 
     def _widths(self) -> tuple[int, int]:
         """Of the text, and of the pooled text, or 0 in a model that takes none."""
@@ -108,25 +118,15 @@ class PromptEncoder:
             return {}
         width, pooled_width = self._widths()
         lengths = range(self._positions, self._positions * MAX_PROMPT_CHUNKS + 1, self._positions)
-        given = {"text": _tensor(text_name, getattr(options, text_name), [(n, width) for n in lengths])}
+        given = {"text": read_tensor(text_name, getattr(options, text_name), [(n, width) for n in lengths])}
         if (getattr(options, pooled_name) is not None) != bool(pooled_width):
             raise RequestError(f"this model {'needs' if pooled_width else 'takes no'} {pooled_name}")
         if pooled_width:
-            given["pooled"] = _tensor(pooled_name, getattr(options, pooled_name), [(pooled_width,)])
+            given["pooled"] = read_tensor(pooled_name, getattr(options, pooled_name), [(pooled_width,)])
         return given
 
 
-def _tensor(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
-    """A tensor, an array or a .npy file's bytes, with or without a batch axis of 1, as a copy on the host."""
-    try:
-        if isinstance(value, bytes):
-            value = np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
-        tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True).squeeze(0)
-    except Exception:
-        raise RequestError(f"{name} must be a tensor, an array or a whole .npy file of numbers") from None
-    if tensor.shape not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in shapes)
-        raise RequestError(f"{name} has shape {list(tensor.shape)}, and this model takes {wanted}")
-    if not tensor.isfinite().all():
-        raise RequestError(f"{name} holds values that are not finite")
-    return tensor
+def _texts(options: Options, names: list[str], encoder: int) -> dict[str, str]:
+    """By the name of their option. The second encoder reads `prompt_2`, if there is one."""
+    own = [numbered(name, encoder) if getattr(options, numbered(name, encoder)) else name for name in names]
+    return {name: getattr(options, name) or "" for name in own}

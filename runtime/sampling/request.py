@@ -1,15 +1,16 @@
 """A checked request and its jobs, one for each image."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ait_diffusion.runtime.adapters.ip_adapter import ImagePrompt
 from ait_diffusion.runtime.adapters.lora import LoraSet
 from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.sampling.images import InputImages
+from ait_diffusion.runtime.sampling.noise import Noise
 from ait_diffusion.runtime.sampling.prompts import Prompts
 from ait_diffusion.runtime.sampling.schedule import Schedule
 
@@ -21,7 +22,7 @@ class SamplingParams:
     num_inference_steps: int = 50
     guidance_scale: float = 7.5
     strength: float | None = None
-    controlnet_conditioning_scale: float = 1.0
+    controlnet_conditioning_scale: float | list[float] = 1.0
 
 
 @dataclass(eq=False)
@@ -35,9 +36,17 @@ class Request:
     schedule: Schedule
     loras: LoraSet
     warnings: list[str]
-    conditioning: dict[str, Tensor] = field(default_factory=dict)
+    cfg_batch: int  # Each image's rows in the UNet's batch: 2 with classifier-free guidance, else 1.
+    time_ids: Tensor | None  # SDXL's size conditioning, [cfg_batch, 6], on the host.
+    controls: dict[int, list[float]]  # By the index of each ControlNet that it uses: its scale at each step.
+    image_prompt: ImagePrompt | None
+    encoded: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # What the encoders make of its texts and images.
+    # From those, the inputs of the UNet and of each ControlNet, by the name of its module.
+    conditioning: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     # [steps, window * (2 + cfg_batch)]: the schedule's, with classifier-free guidance folded in.
-    coefficients: Tensor = field(init=False)
+    coefficients: Tensor | None = None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -45,9 +54,17 @@ class Request:
         return self.images.size
 
     @property
-    def cfg_batch(self) -> int:
-        """Each image's rows in the UNet's batch: 2 with classifier-free guidance, else 1."""
-        return self.prompts.cfg_batch
+    def starts_from_image(self) -> bool:
+        """Whether the first latents hold the image, and not noise alone or what the request gave."""
+        options = self.options
+        is_all_noise = options.task == "inpaint" and self.params.strength == 1 and not options.denoising_start
+        return options.image is not None and options.latents is None and not is_all_noise
+
+    @property
+    def guidance(self) -> list[float]:
+        """Classifier-free guidance, as a weight for each row's prediction."""
+        scale = self.params.guidance_scale
+        return [1 - scale, scale] if self.cfg_batch == 2 else [1]
 
 
 @dataclass(eq=False)
@@ -55,14 +72,17 @@ class Job:
     """One image in the making. Dropping it cancels it."""
 
     request: Request
-    seed: int
+    seed: int | None  # None if the noise comes from a program's own generator.
+    noise: Noise
+    number: int = 0  # Among its request's images.
+    noise_row: int = 0  # Among the images that share `noise`.
+    needs: tuple[str, ...] = ()  # The Python objects that went into it, which no PNG can hold.
     step: int = 0
-    key: Hashable = field(default_factory=object)
-    generator: torch.Generator = field(init=False)
+    key: Hashable = field(default_factory=object)  # Replaced whenever its conditioning is.
     latents: Tensor = field(init=False)  # [height, width, channels], fp32
     history: Tensor | None = None  # [window, 2 + cfg_batch, *latents]: latents, noise and UNet outputs
     scheduler: Any = None  # In place of `history`, where diffusers does the stepping.
-    unet_inputs: dict[str, Tensor] = field(default_factory=dict)  # Those that no step changes.
+    own_inputs: dict[str, Tensor] = field(default_factory=dict)  # Of the UNet, beside its request's.
     unmasked: tuple[Tensor, Tensor] | None = (
         None  # The input image's latents and noise, zero inside the mask.
     )
@@ -74,6 +94,14 @@ class Job:
     @property
     def done(self) -> bool:
         return self.step == self.steps
+
+    def revise(self, **changes: Any) -> None:
+        """Go on with a changed copy of its request, whose conditioning the next step computes again."""
+        self.request, self.key = replace(self.request, conditioning={}, **changes), object()
+
+    def stop(self) -> None:
+        """End it with the latents that it has."""
+        self.step, self.history, self.scheduler = self.steps, None, None
 
     @property
     def warnings(self) -> list[str]:

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 from ait_diffusion.runtime.errors import MissingPackageError, RequestError
-from ait_diffusion.runtime.sampling.schedulers import SCHEDULERS, SchedulerChoice, fork, step_arguments
+from ait_diffusion.runtime.sampling.schedulers import (
+    SCHEDULERS,
+    AssignedScheduler,
+    SchedulerChoice,
+    fork,
+    step_arguments,
+)
 
 LATENTS, NOISE, OUTPUT = range(3)  # What a step sees: the last axis of the coefficients.
 NEGLIGIBLE = 3e-7  # Schedulers compute in fp32, so smaller coefficients are their rounding.
@@ -32,18 +38,29 @@ class Schedule:
     # [steps, window, 3]: step i weighs what step j saw by [i, j % window]. None if the steps are not linear.
     coefficients: Tensor | None
     scheduler: Any  # Before its first step.
+    planned_steps: int  # With those that `denoising_end` cuts off.
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The options that decide a request's steps."""
+
+    count: int
+    strength: float | None = None  # Keeps that fraction of the steps.
+    keep_all_steps: bool = False  # LCM fits them all into the strength instead.
+    timesteps: tuple[int, ...] = ()
+    sigmas: tuple[float, ...] = ()
+    denoising_start: float | None = None  # In place of the strength.
+    denoising_end: float | None = None
+    eta: float = 0
 
 
 @lru_cache(maxsize=64)
-def plan(
-    choice: SchedulerChoice, steps: int, strength: float | None = None, *, keep_all_steps: bool = False
-) -> Schedule:
-    """A `strength` keeps that fraction of the steps. With `keep_all_steps`, LCM fits them all into it."""
+def plan(choice: SchedulerChoice | AssignedScheduler, steps: StepOptions) -> Schedule:
     others = f"name another scheduler: {', '.join(SCHEDULERS)}"
     try:
         scheduler = choice.make()
-        timesteps = _set_timesteps(scheduler, steps, strength, keep_all_steps)
-        return _probe(scheduler, timesteps, from_image=strength is not None)
+        return _probe(scheduler, _set_timesteps(scheduler, steps), steps)
     except ImportError as error:
         package = re.search(r"requires the (\w+) library", str(error))
         raise MissingPackageError(
@@ -52,36 +69,64 @@ def plan(
             fix=f"{f'pip install {package[1]}' if package else 'install it'}, or {others}",
         ) from None
     except (ValueError, IndexError, NotImplementedError, AttributeError, TypeError) as error:
+        custom = "timesteps" if steps.timesteps else "sigmas" if steps.sigmas else None
+        asked = f"these {custom}" if custom else f"{steps.count} steps"
         raise RequestError(
-            f"the {choice.name or 'default'} scheduler cannot run {steps} steps of this model",
+            f"the {choice.name or 'default'} scheduler cannot run {asked} of this model",
             cause=str(error).strip(),
-            fix=f"change num_inference_steps, or {others}",
+            fix=f"change {custom or 'num_inference_steps'}, or {others}",
         ) from None
 
 
-def _set_timesteps(scheduler: Any, steps: int, strength: float | None, keep_all_steps: bool) -> Tensor:
-    """Those that are run."""
-    if strength is None:
-        scheduler.set_timesteps(steps)
-        return scheduler.timesteps
-    if keep_all_steps and "strength" in inspect.signature(scheduler.set_timesteps).parameters:
-        scheduler.set_timesteps(steps, strength=strength)
-        return scheduler.timesteps
-    if not int(steps * strength):
-        raise ValueError(f"a strength of {strength} leaves none of them")
-    scheduler.set_timesteps(steps)
-    first = (steps - int(steps * strength)) * scheduler.order
-    if hasattr(scheduler, "set_begin_index"):
+def _set_timesteps(scheduler: Any, steps: StepOptions) -> Tensor:
+    """Those from the first that is run."""
+    accepted = inspect.signature(scheduler.set_timesteps).parameters
+    given: dict[str, Any] = {name: list(x) for name in ("timesteps", "sigmas") if (x := getattr(steps, name))}
+    for name, values in given.items():
+        if name not in accepted:
+            raise ValueError(f"{type(scheduler).__name__} takes no {name}")
+        if values != sorted(values, reverse=True):
+            raise ValueError("they must start with the highest")
+    compresses = steps.keep_all_steps and steps.strength and "strength" in accepted
+    scheduler.set_timesteps(
+        **(given or {"num_inference_steps": steps.count}),
+        **{"strength": steps.strength} if compresses else {},
+    )
+    # At some counts rounding adds a trailing timestep of -1, where these would index the highest noise level.
+    if not hasattr(scheduler, "sigmas") and scheduler.timesteps[-1] < 0:
+        scheduler.timesteps = scheduler.timesteps[:-1]
+    if steps.strength is None or compresses:
+        first = 0
+    elif steps.denoising_start:
+        left = int((scheduler.timesteps < _cutoff(scheduler, steps.denoising_start)).sum())
+        # A second-order scheduler has each timestep but the highest twice, and must start on a first stage.
+        first = len(scheduler.timesteps) - left - (scheduler.order == 2 and left % 2 == 0)
+    else:
+        count = len(scheduler.timesteps) if given else steps.count
+        first = (count - int(count * steps.strength)) * scheduler.order
+        if not int(count * steps.strength):
+            raise ValueError(f"a strength of {steps.strength} leaves none of them")
+    if hasattr(scheduler, "set_begin_index"):  # Or it would skip a step if its first timesteps were equal.
         scheduler.set_begin_index(first)
     return scheduler.timesteps[first:]
 
 
-def _probe(unstepped: Any, timesteps: Tensor, from_image: bool) -> Schedule:
+def _cutoff(scheduler: Any, share: float) -> int:
+    return round(scheduler.config.num_train_timesteps - share * scheduler.config.num_train_timesteps)
+
+
+def _probe(unstepped: Any, planned: Tensor, options: StepOptions) -> Schedule:
+    timesteps, from_image = planned, options.strength is not None
+    if options.denoising_end and options.denoising_end < 1:
+        timesteps = planned[: int((planned >= _cutoff(unstepped, options.denoising_end)).sum())]
+    if not len(timesteps):
+        raise ValueError("none of them is left between the start and the end")
     scheduler, steps = fork(unstepped, seed=0), len(timesteps)
     size = 6 * steps + 16  # Twice the unknowns, so that a scheduler that is not linear cannot fit.
     probes = torch.randn(steps, 3, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     generator, twin = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
-    arguments, init_noise_sigma = step_arguments(scheduler, generator), float(scheduler.init_noise_sigma)
+    arguments = step_arguments(scheduler, generator, options.eta)
+    init_noise_sigma = float(scheduler.init_noise_sigma)
     results, input_scales, adds_noise, add_noise_scales = [], [], [], []
     for timestep, probe in zip(timesteps, probes, strict=True):
         if from_image:
@@ -100,7 +145,14 @@ def _probe(unstepped: Any, timesteps: Tensor, from_image: bool) -> Schedule:
     clips = any(name in accepted and scheduler.config[name] for name in ("clip_sample", "thresholding"))
     coefficients = None if clips else _fit(probes, torch.stack(results), adds_noise)
     return Schedule(
-        timesteps, init_noise_sigma, input_scales, add_noise_scales, adds_noise, coefficients, unstepped
+        timesteps,
+        init_noise_sigma,
+        input_scales,
+        add_noise_scales,
+        adds_noise,
+        coefficients,
+        unstepped,
+        len(planned),
     )
 
 

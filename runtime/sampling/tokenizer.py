@@ -15,11 +15,13 @@ from ait_diffusion.runtime.adapters.textual_inversion import Inversion, normaliz
 from ait_diffusion.runtime.bundle.limits import SPARE_TOKENS
 from ait_diffusion.runtime.bundle.manifest import ModuleSpec
 from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.sampling.emphasis import split_weights
 
 
 @dataclass
 class Tokenized:
     rows: list[list[int]] = field(default_factory=list)  # The ids of each text, with no special tokens.
+    weights: list[list[float]] = field(default_factory=list)  # Of each of those.
     words: dict[str, range] = field(default_factory=dict)  # The spare ids of each word that was used.
     vectors: list[Tensor] = field(default_factory=list)  # For those ids, in order.
 
@@ -55,17 +57,16 @@ class WordTokenizer:
         result = Tokenized()
         for name, text in texts.items():
             ids: list[int] = []
-            for index, piece in enumerate(self._split(text, words)):
-                if index % 2:
-                    for word in _with_continuations(piece, words):
-                        ids += self._spare_ids(word, words[word], result)
-                else:
-                    ids += self._plain_ids(piece)
+            weights: list[float] = []
+            for run, weight in split_weights(text):
+                ids += self._ids(run, words, result)
+                weights += [weight] * (len(ids) - len(weights))
             if len(ids) > limit:
                 raise RequestError(
                     f"the {name} has {len(ids)} tokens, and the limit is {limit}", fix="shorten it"
                 )
             result.rows.append(ids)
+            result.weights.append(weights)
         if sum(map(len, result.vectors)) > SPARE_TOKENS:
             raise RequestError(
                 f"the prompts' textual inversions have more than {SPARE_TOKENS} vectors in all"
@@ -79,6 +80,14 @@ class WordTokenizer:
         ]
         saved = sorted(token for token in self._expansions if token > self.eos_id)
         return [self.eos_id, *saved, *chain(*loaded)][::-1]
+
+    def _ids(self, text: str, words: Mapping[str, Inversion], result: Tokenized) -> Iterator[int]:
+        for index, piece in enumerate(self._split(text, words)):
+            if index % 2:
+                for word in _with_continuations(piece, words):
+                    yield from self._spare_ids(word, words[word], result)
+            else:
+                yield from self._plain_ids(piece)
 
     def _split(self, text: str, words: Mapping[str, Inversion]) -> list[str]:
         """Plain text at the even indices, and words at the odd ones.

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ait_diffusion.runtime.bundle.manifest import EndToEndReference, Verification
@@ -13,7 +12,7 @@ from ait_diffusion.runtime.options import Options
 from ait_diffusion.runtime.verify.modules import load_reference, save_reference, worst_error
 
 if TYPE_CHECKING:
-    from ait_diffusion.runtime.pipeline import Pipeline
+    from ait_diffusion.runtime.engine import Engine
 
 
 Generated = dict[str, Tensor]  # "images" from 0 to 1 and "latents", as [images, height, width, channels].
@@ -32,7 +31,9 @@ def worst_image_error(found: Generated, expected: Generated) -> float:
 @dataclass(frozen=True)
 class EndToEndCase:
     requests: list[dict[str, Any]]  # The options of each image. They are generated as one batch.
-    inputs: dict[str, Tensor]  # The options that are images, as bytes, which all of them get.
+    inputs: dict[
+        str, Tensor
+    ]  # The options that are images, as bytes, which all of them get. Lists are stacked.
     expected: Generated
     bound: float
 
@@ -41,9 +42,9 @@ class EndToEndCase:
         images, height, width, _ = self.expected["images"].shape
         return {"images": images, "height": height, "width": width}
 
-    def run(self, pipe: "Pipeline") -> Verification:
+    def run(self, pipe: "Engine") -> Verification:
         """`pipe` must have no safety checker yet, and no textual inversions."""
-        images = {name: Image.fromarray(pixels.numpy()) for name, pixels in self.inputs.items()}
+        images = {name: x.numpy() if x.ndim < 4 else list(x.numpy()) for name, x in self.inputs.items()}
         jobs = [job for options in self.requests for job in pipe.start(Options.parse(options | images))]
         results = {
             "images": list(pipe.generate(jobs, output_type="pt")),

@@ -14,12 +14,12 @@ from ait_diffusion.runtime.verify.end_to_end import EndToEndCase
 from ait_diffusion.runtime.verify.modules import load_reference, run_in_order, worst_error
 
 if TYPE_CHECKING:
-    from ait_diffusion.runtime.pipeline import Pipeline
+    from ait_diffusion.runtime.engine import Engine
 
 
-def check_references(pipe: "Pipeline") -> None:
+def check_references(pipe: "Engine") -> None:
     """Refuse an unverified bundle that computes wrongly. A pass is remembered for this model of device."""
-    bundle, where = pipe.bundle, pipe.device.torch_device
+    bundle, where = pipe.bundle, pipe.executor.torch_device
     if bundle.manifest.verified:
         return
     model = torch.cuda.get_device_name(where) if where.type == "cuda" else where.type
@@ -41,16 +41,16 @@ def check_references(pipe: "Pipeline") -> None:
         passed.touch()
 
 
-def _results(pipe: "Pipeline") -> Iterator[tuple[str, Verification]]:
+def _results(pipe: "Engine") -> Iterator[tuple[str, Verification]]:
     """Modules come first, since they tell where a fault is."""
     bundle = pipe.bundle
     for name, spec in bundle.manifest.modules.items():
         for reference in spec.references:
             bundle.check_hashes([reference.file])
             inputs, expected = load_reference(bundle.path / reference.file)
-            with pipe.device.use():
+            with pipe.executor.use():
                 modules = [pipe.modules[each] for each in reference.modules]
-                error = worst_error(run_in_order(pipe.device, modules, inputs), expected)
+                error = worst_error(run_in_order(pipe.executor, modules, inputs), expected)
             yield name, Verification(dims=reference.dims, error=error, bound=reference.bound)
     for stored in bundle.manifest.end_to_end_references:
         bundle.check_hashes([stored.file])

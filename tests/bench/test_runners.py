@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ait_diffusion.bench.cases import BenchCase
-from ait_diffusion.bench.runners import BundleRunner, DiffusersRunner
+from ait_diffusion.bench.runners import BundleRunner, DiffusersRunner, without_adapters
 from ait_diffusion.compile.verify.reference import checkpoint_of
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from tests.support.eager import EagerModule, use_eager
@@ -50,16 +50,28 @@ def test_both_sides_run_the_same_networks(model, encoders, networks, monkeypatch
         return Counter(ran)
 
     clips = [name.replace("text_encoder", "clip") for name in encoders]
-    expected = [clips, ["unet"], ["vae"], encoders, networks, ["vae"]]
+    expected = [
+        clips,
+        ["controlnet", "unet_control"] if model.controlnet else ["unet"],
+        ["vae"],
+        encoders,
+        networks,
+        ["vae"],
+    ]
     assert list(map(networks_of, parts)) == list(map(Counter, expected))
     for _ in range(60):  # More steps than LCM has.
         parts[1]()
 
 
 @pytest.mark.parametrize("model", ["sd15", "sdxl", "lcm"], indirect=True)
-@pytest.mark.parametrize("text", ["img2img", "inpaint", "chunks=2"])
+@pytest.mark.parametrize(
+    "text", ["img2img", "inpaint", "chunks=2", "images=2,generator,callback,plain,scheduler=heun"]
+)
 def test_both_sides_give_the_same_image_in_each_workflow(model, text, monkeypatch):
     manifest, case = Bundle.open(model.bundle).manifest, BenchCase.parse(f"steps=3,{text}", 64, 48)
     use_eager(monkeypatch)
-    theirs = DiffusersRunner(checkpoint_of(manifest), manifest, CPU, "eager", case.task)
+    checkpoint = checkpoint_of(manifest)
+    theirs = DiffusersRunner(
+        without_adapters(checkpoint) if case.plain else checkpoint, manifest, CPU, "eager", case.task
+    )
     assert distance(BundleRunner(model.bundle, CPU).call(case), theirs.call(case)) < CLOSE

@@ -10,6 +10,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import save_file
 
 from ait_diffusion import Pipeline
@@ -142,6 +143,20 @@ def test_a_png_holds_what_generates_it_again(run, generate, sd15, tmp_path):
     assert "give it again with --image" in run("generate", "--like", "image-1.png").stderr
     assert "no LoRA named my_style" in run("generate", "--like", "image-1.png", *files[:4]).stderr
     assert "holds no parameters" in run("generate", "--like", "photo.png").stderr
+
+
+def test_weights_and_custom_steps_are_recorded_and_an_older_pngs_brackets_stay_text(run, generate):
+    generate("a (cat:1.5)", "--scheduler", "euler", "--sigmas", "14.6, 3, .5, 0")
+    generate(r"a \(cat:1.5)", "--scheduler", "euler", "--sigmas", "14.6,3,0.5,0")
+    weighted, text = Image.open("image.png"), Image.open("image-1.png")
+    stored = json.loads(weighted.info[KEY])
+    assert stored["options"]["sigmas"] == [14.6, 3, 0.5, 0] and stored.pop("has_weights")
+    (older := PngInfo()).add_text(KEY, json.dumps(stored))
+    weighted.save("older.png", pnginfo=older)
+    for name, expected in (("image.png", weighted), ("older.png", text)):
+        assert distance(Image.open(run("generate", "--like", name).stdout.strip()), expected) == 0
+    assert distance(weighted, text) > CLOSE
+    assert "is not a number" in generate("a", "--timesteps", "999 500").stderr
 
 
 def test_a_png_remembers_its_textual_inversion(run, generate):

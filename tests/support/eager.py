@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ait_diffusion import compile_pipeline
 from ait_diffusion.compile import build, cache
 from ait_diffusion.compile.backends.base import Compiled
 from ait_diffusion.compile.backends.inductor import backend as inductor
@@ -68,6 +69,20 @@ def use_eager(patch):
     patch.setattr(cache, "store", lambda *_: None)
 
 
+def compile_eager(model, **options):
+    """`compile_pipeline`, with every module loaded."""
+    options = dict(device="cpu", backend="inductor", width=(32, 128), height=(32, 128), jobs=1) | options
+    with pytest.MonkeyPatch.context() as patch:
+        use_eager(patch)
+        return _with_every_module(compile_pipeline(model, **options))
+
+
+def _with_every_module(pipe):
+    for name in pipe.bundle.manifest.modules:
+        pipe.modules[name]
+    return pipe
+
+
 def build_eager(model, out, **settings):
     settings = dict(device="cpu", backend="inductor", width=(32, 128), height=(32, 128), jobs=1) | settings
     with pytest.MonkeyPatch.context() as patch, Progress() as progress:
@@ -78,7 +93,4 @@ def build_eager(model, out, **settings):
 def load_eager(bundle):
     with pytest.MonkeyPatch.context() as patch:
         use_eager(patch)
-        pipe = Pipeline.load(bundle)
-        for name in pipe.bundle.manifest.modules:
-            pipe.modules[name]
-    return pipe
+        return _with_every_module(Pipeline.load(bundle))

@@ -16,6 +16,27 @@ SCHEDULERS = {
     "unipc": ("UniPCMultistepScheduler", {}),
     "lcm": ("LCMScheduler", {}),
 }
+KARRAS, SDE = {"use_karras_sigmas": True}, {"algorithm_type": "sde-dpmsolver++"}
+MORE_SCHEDULERS = {
+    "ddpm": ("DDPMScheduler", {}),
+    "deis": ("DEISMultistepScheduler", {}),
+    "tcd": ("TCDScheduler", {}),
+    "euler-karras": ("EulerDiscreteScheduler", KARRAS),
+    "heun": ("HeunDiscreteScheduler", {}),
+    "heun-karras": ("HeunDiscreteScheduler", KARRAS),
+    "lms": ("LMSDiscreteScheduler", {}),
+    "lms-karras": ("LMSDiscreteScheduler", KARRAS),
+    "dpm2": ("KDPM2DiscreteScheduler", {}),
+    "dpm2-karras": ("KDPM2DiscreteScheduler", KARRAS),
+    "dpm2-a": ("KDPM2AncestralDiscreteScheduler", {}),
+    "dpm2-a-karras": ("KDPM2AncestralDiscreteScheduler", KARRAS),
+    "dpm++sde": ("DPMSolverSinglestepScheduler", SDE | {"lower_order_final": True}),
+    "dpm++sde-karras": ("DPMSolverSinglestepScheduler", SDE | KARRAS | {"lower_order_final": True}),
+    "dpm++2m-sde": ("DPMSolverMultistepScheduler", SDE),
+    "dpm++2m-sde-karras": ("DPMSolverMultistepScheduler", SDE | KARRAS),
+    "dpm++3m-sde": ("DPMSolverMultistepScheduler", SDE | {"solver_order": 3}),
+    "dpm++3m-sde-karras": ("DPMSolverMultistepScheduler", SDE | KARRAS | {"solver_order": 3}),
+}
 
 
 class DiffusersReference:

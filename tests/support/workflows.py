@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from ait_diffusion.compile.checkpoint.seeded import write_seeded, write_seeded_controlnet
 from tests.support.eager import build_eager, load_eager
-from tests.support.reference import SCHEDULERS, distance
+from tests.support.reference import MORE_SCHEDULERS, SCHEDULERS, distance
 
 SMALL = dict(seed=7, num_inference_steps=4, width=64, height=48)
 CLOSE = 0.05  # In levels of 255.
@@ -73,7 +73,7 @@ class Model:
         reference, options = reference or self.reference, SMALL | options
         task = "Inpaint" if "mask_image" in options else "Img2Img" if "image" in options else ""
         family = type(reference).__name__.replace("Inpaint", "").removesuffix("Pipeline")
-        name, settings = SCHEDULERS[options.pop("scheduler", None)]
+        name, settings = (SCHEDULERS | MORE_SCHEDULERS)[options.pop("scheduler", None)]
         kind = getattr(diffusers, name) if name else type(reference.scheduler)
         parts = reference.components | {"scheduler": kind.from_config(reference.scheduler.config, **settings)}
         parts |= {} if "XL" in family else {"requires_safety_checker": False}

@@ -81,6 +81,14 @@ def _size(dim: Any) -> str:
     return str(dim.value()) if isinstance(dim, IntImm) else _name(dim)
 
 
+def _symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, positive=True)
+
+
+def _dim(name: str, low: int, high: int) -> Any:
+    return IntVar([low, high], f"dim_{name}", _symbol(name)) if low < high else IntImm(low)
+
+
 class Lowering:
     """Has one method for each op of a legalized Program, under that op's name."""
 
@@ -92,14 +100,9 @@ class Lowering:
         self._count = 0
         self._dtype = next(iter(interface.outputs.values())).dtype
         self._node = next(iter(program.outputs.values()))
-        symbols = {name: sympy.Symbol(name, integer=True, positive=True) for name in interface.dims}
-        self._native = {symbols[name]: native.get(name, span.max) for name, span in interface.dims.items()}
-        self._dims = {
-            name: IntVar([span.min, span.max], f"dim_{name}", symbols[name])
-            if span.min < span.max
-            else IntImm(span.min)
-            for name, span in interface.dims.items()
-        }
+        self._native = {_symbol(name): native.get(name, span.max) for name, span in interface.dims.items()}
+        self._ends = {name: (span.min, span.max) for name, span in interface.dims.items()}
+        self._dims = {name: _dim(name, *ends) for name, ends in self._ends.items()}
         self._input_names: dict[str, str] = {}
         inputs = {name: self._input(name, spec) for name, spec in interface.inputs.items()}
         weights = {
@@ -114,9 +117,13 @@ class Lowering:
 
     def _input(self, name: str, spec: TensorSpec) -> Value:
         shape = []
-        for factor, dim in spec.axes:
+        for axis in spec.axes:
+            factor, dim, divisor = axis
             if not dim:
                 shape.append(IntImm(factor))
+            elif divisor > 1:  # Only kernels that take each operand's own sizes read such an input.
+                low, high = (axis.size({dim: end}) for end in self._ends[dim])
+                shape.append(self._dims.setdefault(f"{dim}_{divisor}", _dim(f"{dim}_{divisor}", low, high)))
             elif factor == 1:
                 shape.append(self._dims[dim])
             else:  # Any input may be the only one that gives this dimension.

@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from ait_diffusion.compile.checkpoint.resolve import HUB_IDS, resolve
-from ait_diffusion.compile.checkpoint.seeded import write_seeded
+from ait_diffusion.compile.checkpoint.seeded import write_seeded, write_seeded_ip_adapter
+from ait_diffusion.runtime.drop_in.downloads import find_weights
 from ait_diffusion.runtime.errors import CheckpointError
 
 REPO, COMMIT = HUB_IDS["sd-v1-5"], "c0ffee" * 6 + "abcd"
@@ -134,3 +135,25 @@ def test_offline_the_cache_serves_a_whole_model_and_explains_any_other(hub, monk
     for model in ("sd-v1-5", "sdxl"):
         with pytest.raises(CheckpointError, match=r"(?s)cannot be reached.*--model demo"):
             resolve(model)
+
+
+def test_an_ip_adapter_and_the_image_encoder_beside_it(hub, narrow_checkpoint, tmp_path):
+    (models := tmp_path / "repo/models").mkdir(parents=True)
+    write_seeded_ip_adapter("sd-v1-5", models / "adapter.safetensors", narrow=True)
+    needed = {str(path.relative_to(models.parent)): path.read_bytes() for path in models.rglob("*.*")}
+    hub.files = needed | dict.fromkeys(
+        ["models/other.bin", "models/image_encoder/pytorch_model.bin"], b"large"
+    )
+    checkpoint = resolve(str(narrow_checkpoint), ip_adapter=f"{REPO}/models/adapter.safetensors")
+    checkpoint.ip_adapter.check(checkpoint.meta_model("unet"))
+    assert hub.asked == set(needed)
+    with pytest.raises(CheckpointError, match=r"it has no models/absent\.bin"):
+        resolve(str(narrow_checkpoint), ip_adapter=f"{REPO}/models/absent.bin")
+
+
+def test_a_lora_by_its_repository_alone_or_with_its_name(hub):
+    hub.files = {"README.md": b"", "ink.safetensors": b"ink", "old/a.bin": b"a", "old/b.bin": b"b"}
+    assert find_weights(REPO, "pytorch_lora_weights").read_bytes() == b"ink"
+    assert find_weights(REPO, "pytorch_lora_weights", "b.bin", "old", revision="v1").read_bytes() == b"b"
+    with pytest.raises(CheckpointError, match="give weight_name"):
+        find_weights(REPO, "pytorch_lora_weights", subfolder="old")

@@ -146,11 +146,11 @@ def test_a_sticky_fault_names_the_module_and_the_device_every_time(bundle):
         from ait_diffusion.runtime.errors import DeviceError
 
         def fault():
-            with pipe.device.use():
-                call = pipe.device.prepare(pipe.modules["clip"], {"texts": 2})
+            with pipe.executor.use():
+                call = pipe.executor.prepare(pipe.modules["clip"], {"texts": 2})
                 call.inputs["token_ids"].fill_(2**30)
-                pipe.device.replay(call)
-            pipe.device.record_event().synchronize()
+                pipe.executor.replay(call)
+            pipe.executor.record_event().synchronize()
 
         pipe = Pipeline.load(sys.argv[1])
         pipe("a cat", num_inference_steps=2)

@@ -13,9 +13,14 @@ pytestmark = pytest.mark.slow
 RANGE = ["--width", "32:64", "--height", "32:64", "--batch-size", 2]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+MODELS = [("sdxl", True), ("sd-v2-1", False), ("sd-v1-5-inpainting", False)]
+
+
 @pytest.mark.parametrize(
-    ("architecture", "controlnet"), [("sdxl", True), ("sd-v2-1", False), ("sd-v1-5-inpainting", False)]
+    ("architecture", "controlnet", "device"),
+    # On the CPU, the tests of `drop_in/` compile SDXL with a ControlNet.
+    [(*model, "cpu") for model in MODELS[1:]]
+    + [pytest.param(*model, "cuda", marks=pytest.mark.gpu) for model in MODELS],
 )
 def test_compiled_modules_match_diffusers(tmp_path, monkeypatch, architecture, controlnet, device):
     model, close = Model(architecture, tmp_path, controlnet), CLOSE if device == "cpu" else 2

@@ -54,7 +54,7 @@ def test_embeddings_reach_a_server_as_npy_in_base64(sd15):
     [
         (
             dict(prompt_embeds=torch.zeros(1, 70, 64)),
-            r"has shape \[70, 64\], and this model takes \[77, 64\]",
+            r"has shape \[1, 70, 64\], and this model takes \[77, 64\]",
         ),
         (dict(prompt_embeds=torch.zeros(1, 77, 64)), "needs pooled_prompt_embeds"),
         (dict(prompt_embeds=torch.full((77, 64), torch.nan)), "not finite"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 from importlib.util import find_spec
+from typing import get_args
 
 import diffusers
 import pytest
@@ -10,11 +11,11 @@ import torch
 from diffusers.schedulers import KarrasDiffusionSchedulers
 
 from ait_diffusion.runtime.errors import DeviceMemoryError, RequestError
-from ait_diffusion.runtime.options import Options
+from ait_diffusion.runtime.options import Options, SchedulerName
 from ait_diffusion.runtime.sampling.denoise import Denoiser
 from tests.support.eager import build_eager, load_eager
 from tests.support.editing import edit_json
-from tests.support.reference import SCHEDULERS, distance
+from tests.support.reference import MORE_SCHEDULERS, SCHEDULERS, distance
 from tests.support.workflows import CLOSE, SMALL, mask, photo
 
 COMPATIBLE = [*(each.name for each in KarrasDiffusionSchedulers), "LCMScheduler", "TCDScheduler"]
@@ -84,6 +85,23 @@ def test_a_named_one_has_the_familys_steps_offset(model, monkeypatch):
     for name in filter(None, SCHEDULERS):
         if name != "pndm":  # Ours names the form without Runge-Kutta steps, which SDXL's file does not.
             model.assert_matches(reference=reference, scheduler=name)
+
+
+def test_every_name_is_the_scheduler_that_it_says(sd15):
+    assert {*filter(None, SCHEDULERS), *MORE_SCHEDULERS} == set(get_args(SchedulerName))
+    for name in MORE_SCHEDULERS:
+        if "lms" not in name or find_spec("scipy"):
+            sd15.assert_matches(scheduler=name)
+
+
+@pytest.mark.parametrize("name", ["euler", "ddim", "dpm++2m-karras", "unipc"])
+def test_trailing_steps_of_a_zero_snr_model_go_from_noise_to_none_at_any_count(sd21, name):
+    """At 61, diffusers' DDIM ends in noise and its Karras schedule runs off its end."""
+    options = dict(prompt="", scheduler=name, timestep_spacing="trailing", rescale_betas_zero_snr=True)
+    for steps in (1, 2, 7, 61):
+        (job,) = sd21.pipe.start(Options(**options, num_inference_steps=steps))
+        timesteps = job.request.schedule.timesteps
+        assert timesteps[0] == 999 and (timesteps[-1] >= 0 if name == "ddim" else len(timesteps) >= steps)
 
 
 def test_timestep_spacing_and_guidance_rescale(sdxl, sd21):

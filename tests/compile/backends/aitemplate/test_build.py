@@ -12,6 +12,7 @@ import torch
 from ait_diffusion import Pipeline
 from ait_diffusion.compile.backends.aitemplate import kernels
 from ait_diffusion.compile.backends.aitemplate.nvcc import Nvcc
+from ait_diffusion.compile.checkpoint.seeded import write_seeded_controlnet, write_seeded_ip_adapter
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import BuildError
@@ -36,7 +37,9 @@ def untuned(narrow_checkpoint, twins, tmp_path_factory):
     (home / "cache").mkdir()
     (home / "cache/aitemplate").symlink_to(objects)
     env = {"CUDA_HOME": str(twins), "AIT_DIFFUSION_HOME": str(home)}
-    done = cli("compile", "--model", narrow_checkpoint, "--arch", ARCHITECTURE, "--out", out, env=env)
+    added = ["--controlnet", write_seeded_controlnet("sd-v1-5", home / "control", narrow=True)]
+    added += ["--ip-adapter", write_seeded_ip_adapter("sd-v1-5", home / "adapter.safetensors", narrow=True)]
+    done = cli("compile", "--model", narrow_checkpoint, *added, "--arch", ARCHITECTURE, "--out", out, env=env)
     assert done.returncode == 0, done.stderr
     assert "using the aitemplate back end" in done.stderr
     return Bundle.open(out)

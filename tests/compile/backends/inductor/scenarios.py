@@ -178,7 +178,7 @@ def pinned_memory_is_never_freed_during_a_capture(path):
         finishing.join(1)  # It must wait for the device before it frees anything, so this times out.
         return torch.ones(1, device=GPU)
 
-    with driver_events() as events, pipe.device.use():
+    with driver_events() as events, pipe.executor.use():
         capture(meanwhile)
     finishing.join()
     assert [event[0] for event in events] == ["graph"], events

@@ -6,10 +6,10 @@ from functools import cache
 import pytest
 
 from ait_diffusion.compile.checkpoint.resolve import DEMO
-from ait_diffusion.compile.checkpoint.seeded import write_seeded, write_seeded_controlnet
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from tests.support.commands import cli
 from tests.support.editing import edit_json, snapshot
+from tests.support.twins import Twins
 
 pytestmark = [pytest.mark.slow, pytest.mark.stand_in]
 
@@ -18,18 +18,20 @@ pytestmark = [pytest.mark.slow, pytest.mark.stand_in]
 def built(stand_in, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
 
-    @cache
-    def model_options(model):
+    def model_options(model, capability):
         if model == "demo":
             return ["--model", "demo"]
-        controlnet = write_seeded_controlnet(model, folder / "controlnet", narrow=True)
-        checkpoint = write_seeded(model, folder / model, narrow=True)
-        return ["--model", checkpoint, "--controlnet", controlnet, "--no-vae-encoder"]  # `demo` has one.
+        # Each adapter adds a variant of the UNet to compile, so the two GPUs share them out.
+        twins = Twins(model, folder / f"model-{capability}", controlnets=1, ip_adapter="plus")
+        added = (
+            ["--controlnet", *twins.controlnets] if capability == 90 else ["--ip-adapter", twins.ip_adapter]
+        )
+        return ["--model", twins.checkpoint, *added, "--no-vae-encoder"]  # `demo` has one.
 
     @cache
     def build(model, capability):
         out = folder / f"{model}-{capability}"
-        options = [*model_options(model), "--backend", "inductor", "--out", out]
+        options = [*model_options(model, capability), "--backend", "inductor", "--out", out]
         done = cli("compile", *options, env=stand_in(capability))
         assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
         return Bundle.open(out)
