@@ -106,7 +106,7 @@ def carry_over(original: Any, pipe: Pipeline) -> None:
             and "control_image" not in parameters,
             inpaints_at_native_size="mask_image" in parameters and "control_image" not in parameters,
         ),
-        noise_dtype=unet.dtype,
+        noise_dtype=original.unet.dtype,
         ip_adapter_scales=[processor.scale[0] for processor in ip_processors(unet)],
         has_baked_loras=loras.has_fused,
     )

@@ -53,7 +53,9 @@ class BundleRunner:
         self.pipe.set_loras({lora: 1})
 
     def call(self, case: BenchCase) -> Any:
-        options = case_options(case, self.pipe.bundle.manifest) | ({"seed": None} if case.generator else {})
+        options = case_options(case, self.pipe.bundle.manifest)
+        if case.generator:
+            del options["seed"]
         return self.pipe(**options, **_python_arguments(case)).images[0]
 
     def parts(self, case: BenchCase) -> tuple[Work, Work, Work]:

@@ -104,10 +104,14 @@ class Loaders(Engine):
     ) -> None:
         """Every LoRA was checked as it was loaded, which is what `safe_fusing` asks."""
         check_lora_scales([lora_scale])
-        active = self._loras.active if adapter_names is None else tuple(self._known(adapter_names))
-        pairs = replace(self._loras, active=active, is_enabled=True).unfused()
-        fused = [(adapter, weight * lora_scale) for adapter, weight in pairs]
-        self._loras = replace(self._loras, fused=(*self._loras.fused, *fused))
+        stack = self._loras
+        names = stack.active if adapter_names is None else tuple(self._known(adapter_names))
+        # As in diffusers, the active ones keep this scale when they are unfused.
+        scaled = {name: (stack.loaded[name][0], stack.loaded[name][1] * lora_scale) for name in stack.active}
+        stack = replace(stack, loaded={**stack.loaded, **scaled})
+        self._loras = replace(
+            stack, fused=stack.fused + replace(stack, active=names, is_enabled=True).unfused()
+        )
 
     def unfuse_lora(self) -> None:
         if self._has_baked_loras:

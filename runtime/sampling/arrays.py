@@ -1,8 +1,10 @@
-"""An image or its latents as floats, read as diffusers reads them: with no rounding."""
+"""An image or its latents as an array, a tensor or a .npy file, in diffusers' layouts."""
 
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 from torch import Tensor
 
 from ait_diffusion.runtime.errors import RequestError
@@ -12,14 +14,20 @@ from ait_diffusion.runtime.sampling.tensors import is_npy, to_tensor
 OVERSHOOT = 0.5  # Beyond -1 and 1. Bicubic resizing leaves some, and levels of 255 far more.
 
 
-def is_exact(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind == "f"
-    return value.is_floating_point() if isinstance(value, Tensor) else is_npy(value)
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Tensor) or is_npy(value)
 
 
-def read_array(name: str, value: Any, latent_channels: int) -> Tensor:
-    """[channels, height, width]. Channels are last in an array, and first in a tensor or a .npy file."""
+def to_image(pixels: Tensor) -> Image.Image:
+    levels = (pixels.clamp(0, 1) * 255).round().byte()
+    return Image.fromarray(levels.movedim(0, -1).squeeze(-1).numpy()).convert("RGB")
+
+
+def read_array(name: str, value: Any, latent_channels: int = 0) -> Image.Image | Tensor:
+    """Bytes become an image. Floats are not rounded, and come back as [channels, height, width].
+
+    Channels are last in an array, and first in a tensor or a .npy file.
+    """
     values = given = to_tensor(name, value)
     if values.ndim == 4 and len(values) == 1:
         values = values[0]
@@ -37,6 +45,8 @@ def read_array(name: str, value: Any, latent_channels: int) -> Tensor:
             f"the {name} has shape {list(given.shape)}",
             fix="give one image: [height, width, 3] as an array, or [3, height, width] as a tensor",
         )
+    if getattr(value, "dtype", None) in (np.uint8, torch.uint8) and not is_latents:
+        return to_image(values / 255)
     if is_latents:
         return values
     if values.abs().max() > 1 + OVERSHOOT:

@@ -4,7 +4,6 @@ import io
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ait_diffusion.runtime.errors import RequestError
@@ -32,8 +31,6 @@ _PROFILE_MODES = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}
 
 def open_image(name: str, source: Any) -> Image.Image:
     """`source` in RGB, or in RGBA if it has transparency. `name` is its option."""
-    if isinstance(source, np.ndarray | torch.Tensor):
-        source = _from_array(name, source)
     if not isinstance(source, bytes | Image.Image):
         raise RequestError(
             f"{name} must be a PIL image, an array, a tensor, a path or a file's bytes, "
@@ -70,29 +67,6 @@ def _identify(name: str, content: bytes) -> Image.Image:
             else f"the {name} is not a picture",
             fix=f"give a {', '.join(formats)} file",
         ) from None
-
-
-def _from_array(name: str, values: np.ndarray | torch.Tensor) -> Image.Image:
-    """In diffusers' layouts, which are `output_type`'s too: channels last in an array, first in a tensor."""
-    shape = list(values.shape)
-    if len(shape) == 4 and shape[0] == 1:
-        values = values[0]
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values
-        values = (values.movedim(0, -1) if values.ndim == 3 else values).numpy()
-    if values.ndim == 3 and values.shape[-1] == 1:
-        values = values[..., 0]
-    if not (values.ndim == 2 or values.shape[2:] == (3,)) or not 0 < values.size <= 3 * MAX_IMAGE_PIXELS:
-        raise RequestError(
-            f"the {name} has shape {shape}",
-            fix="give one image: [height, width, 3] as an array, or [3, height, width] as a tensor",
-        )
-    if values.dtype != np.uint8:
-        if values.dtype.kind not in "fb" or not 0 <= values.min() <= values.max() <= 1:
-            raise RequestError(f"the {name} must hold bytes, or floats from 0 to 1")
-        values = np.round(values.astype(np.float32) * 255).astype(np.uint8)
-    return Image.fromarray(values)
 
 
 def _to_srgb(name: str, image: Image.Image) -> Image.Image:

@@ -13,7 +13,7 @@ from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import Extent, Manifest
 from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.options import Options
-from ait_diffusion.runtime.sampling.arrays import is_exact, read_array
+from ait_diffusion.runtime.sampling.arrays import is_array, read_array, to_image
 from ait_diffusion.runtime.sampling.image_files import open_image
 from ait_diffusion.runtime.sampling.mask_crop import MaskCrop
 from ait_diffusion.runtime.sampling.tensors import read_tensor, to_tensor
@@ -92,13 +92,14 @@ def read_images(options: Options, bundle: Bundle) -> InputImages:
 
 
 def open_opaque(name: str, value: Any) -> Image.Image:
-    return _over("white", open_image(name, value))
+    picture = read_array(name, value) if is_array(value) else open_image(name, value)
+    return to_image(picture) if isinstance(picture, Tensor) else _over("white", picture)
 
 
 def _open(name: str, value: Any, manifest: Manifest) -> Picture | None:
     if value is None:
         return None
-    return read_array(name, value, manifest.latents.channels) if is_exact(value) else open_image(name, value)
+    return read_array(name, value, manifest.latents.channels) if is_array(value) else open_image(name, value)
 
 
 def _is_latents(picture: Picture | None, manifest: Manifest) -> bool:

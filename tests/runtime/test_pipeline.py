@@ -166,7 +166,7 @@ def test_a_size_out_of_range_is_refused_with_the_command_that_builds_it(pipe, na
         (dict(num_images_per_prompt=10**9), "num_images_per_prompt"),
         (dict(guidance_scale=float("nan")), "guidance_scale"),
         (dict(seed=-1), "seed"),
-        (dict(scheduler="heun"), "euler-a"),
+        (dict(scheduler="restart"), "euler-a"),
         (dict(scheduler="lcm", num_inference_steps=60), "lcm scheduler cannot run 60 steps"),
         (dict(steps=3), r"(?s)steps: unknown option.*num_inference_steps"),
         (dict(output_type="jpeg"), "output_type"),

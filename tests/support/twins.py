@@ -32,10 +32,11 @@ def seeded(*seeds):
 def two_levels(config):
     """Only the UNet's first and last, since it is built in up to four variants."""
     config = narrowed(config)
-    lists = {name: [x[0], x[-1]] for name, x in config["unet"].items() if isinstance(x, list | tuple)}
-    if "text_encoder_2" in config:
-        lists["transformer_layers_per_block"] = [1, 1]
-    return config | {"unet": config["unet"] | lists}
+    unet = config["unet"] | dict(block_out_channels=[32, 64], transformer_layers_per_block=1)
+    for name in ("down_block_types", "up_block_types"):
+        kinds = unet.get(name) or inspect.signature(diffusers.UNet2DConditionModel).parameters[name].default
+        unet[name] = [kinds[0], kinds[-1]]
+    return config | {"unet": unet}
 
 
 class Twins:

@@ -16,7 +16,7 @@ from tests.support.reference import MORE_SCHEDULERS, SCHEDULERS, distance
 
 SMALL = dict(seed=7, num_inference_steps=4, width=64, height=48)
 CLOSE = 0.05  # In levels of 255.
-LONG = "a lighthouse on a rock in a storm, " * 4  # 112 tokens: a narrow tokenizer has one for each letter.
+LONG = "a lighthouse on a rock in a storm, " * 4  # 108 tokens: a narrow tokenizer has one for each letter.
 
 
 def photo(seed=0, size=(64, 48)):

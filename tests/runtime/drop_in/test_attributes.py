@@ -56,7 +56,7 @@ def test_lora_methods_in_the_orders_that_programs_use(sd, tmp_path):
         assert ours.get_active_adapters() == theirs.get_active_adapters(), number
         assert ours.get_list_adapters() == theirs.get_list_adapters(), number
         image = assert_same((theirs, ours), num_inference_steps=2)
-        assert differ(image, before), number
+        assert differ(image, before) == (number != 7), number  # Unfusing keeps the scale.
         before = image
         if number in (2, 9):
             assert differ(

@@ -43,10 +43,10 @@ def test_a_huge_weight_is_refused():
 
 @pytest.mark.parametrize("model", ["sd15", "sdxl"], indirect=True)
 def test_each_encoder_scales_the_words_tokens_and_keeps_its_chunks_mean(model):
-    """A narrow tokenizer has a token for each letter, so "cat" is at 38 to 40 of the second chunk."""
+    """A narrow tokenizer has a token for each letter, so "cat" is at 34 to 36 of the second chunk."""
     embeds = model.long_arguments(f"{LONG}cat", "fog", 2)
     for name, chunk, span, weight in (
-        ("prompt", 1, slice(38, 41), 1.6),
+        ("prompt", 1, slice(34, 37), 1.6),
         ("negative_prompt", 0, slice(1, 4), 0.3),
     ):
         for part in embeds[f"{name}_embeds"][0, 77 * chunk : 77 * (chunk + 1)].split(32, 1):

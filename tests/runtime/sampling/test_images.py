@@ -133,7 +133,7 @@ def test_strokes_on_transparency_are_what_is_repainted_and_other_masks_are_refus
 @pytest.mark.parametrize(("lines", "background"), [("white", "black"), ("blue", "black"), ("black", "white")])
 def test_a_control_images_lines_stay_visible(read, lines, background):
     drawn, blank = (Image.new("RGB", (64, 48), colour) for colour in (lines, background))
-    control = read(control_image=encoded(with_alpha(drawn, mask()))).control
+    control = read(control_image=encoded(with_alpha(drawn, mask()))).controls[0]
     assert np.array_equal(control, np.asarray(Image.composite(drawn, blank, mask())))
 
 
@@ -175,8 +175,8 @@ def claiming(side):
         (7, "base64"),
         (encoded(Image.new("1", (65537, 1))), "a side must be 1 to 65,536"),
         (b"\0\0\0\x18ftypheic" + bytes(99), "HEIC"),
-        (torch.zeros(1, 4, 8, 8), r"shape \[1, 4, 8, 8\]"),
-        (-np.ones((8, 8, 3)), "floats from 0 to 1"),
+        (torch.zeros(1, 5, 8, 8), r"shape \[1, 5, 8, 8\]"),
+        (np.full((8, 8, 3), 255.0), "floats from 0 to 1"),
     ],
     ids=range(13),
 )
