@@ -21,7 +21,7 @@ def to_tensor(name: str, value: Any) -> Tensor:
         if isinstance(value, bytes):
             value = np.lib.format.read_array(io.BytesIO(value), allow_pickle=False)
         if isinstance(value, np.ndarray):
-            value = np.ascontiguousarray(value)  # torch takes no reversed axis.
+            value = value.copy()  # torch takes no reversed axis, and warns of a read-only array.
         tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True)
     except Exception:
         raise RequestError(f"{name} must be a tensor, an array or a whole .npy file of numbers") from None
