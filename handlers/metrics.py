@@ -22,6 +22,7 @@ ERRORS = Metric("ait_errors_total", "counter", "kind", "Requests that failed or 
 IN_FLIGHT = Metric("ait_requests_in_flight", "gauge", "device", "Requests that the worker holds")
 GPU_MEMORY = Metric("ait_gpu_memory_bytes", "gauge", "device", "Memory in use on the worker's GPU")
 METRICS = [STAGE_SECONDS, STEPS, IMAGES, ERRORS, IN_FLIGHT, GPU_MEMORY]
+METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}  # in prometheus_client and in Ray
 
 # Takes the metric, the value of its label, and a number. Called from any thread.
 Record = Callable[[Metric, str, float], None]

@@ -1,4 +1,4 @@
-"""Loopback ports for the servers that this package starts."""
+"""Ports for the servers that this package starts."""
 
 import socket
 from contextlib import ExitStack
@@ -8,17 +8,25 @@ from ait_diffusion.runtime.errors import AitDiffusionError
 LOOPBACK = "127.0.0.1"
 
 
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise AitDiffusionError(
+            f"cannot listen on port {port} of {host}",
+            cause=str(error),
+            fix="give another --host or --port, or --port 0 for any",
+        ) from None
+
+
 def free_ports(first: int, count: int) -> list[int]:
-    """`count` ports from `first` up, checked to be free, or any free ones if `first` is 0."""
+    """`count` loopback ports from `first` up, checked to be free, or any free ones if `first` is 0."""
     with ExitStack() as held:
-        ports = []
-        for port in range(first, first + count) if first else [0] * count:
-            try:
-                ports.append(held.enter_context(socket.create_server((LOOPBACK, port))).getsockname()[1])
-            except (OSError, OverflowError) as error:
-                raise AitDiffusionError(
-                    f"cannot listen on port {port}",
-                    cause=str(error),
-                    fix=f"give --port the first of {count} free ports, or 0 for any",
-                ) from None
-        return ports
+        wanted = range(first, first + count) if first else [0] * count
+        return [held.enter_context(listen(LOOPBACK, port)).getsockname()[1] for port in wanted]
+
+
+def root_url(host: str, port: int) -> str:
+    """Where a client on this machine finds a server."""
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

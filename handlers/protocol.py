@@ -30,7 +30,7 @@ HOW_TO_SEND = f"""send -H 'Content-Type: {JSON}' -d '{{"prompt": "..."}}', or th
 
 
 class BusyError(AitDiffusionError):
-    """The worker holds as many requests as it will take."""
+    """The server has no room for this request now, or is shutting down."""
 
 
 class TooLargeError(RequestError):
@@ -50,11 +50,21 @@ _KINDS: list[tuple[type[BaseException], str, int]] = [
 ]
 
 
-class HttpRequest(Options):
-    """The options of a generation, and the form in which its images come back."""
+class ServedOptions(Options):
+    """The options of a generation, and those of its files, which every server takes."""
+
+    output_format: Literal["png", "jpeg", "webp"] = Field("png", description="The images' file format.")
+    store_prompt: bool = Field(True, description="Whether a PNG's parameters include the prompts.")
+    previews: bool = Field(False, description="Add small JPEGs of the unfinished image to a stream.")
+
+
+class HttpRequest(ServedOptions):
+    """Those, and the form of an HTTP reply."""
 
     stream: bool = Field(False, description="Reply with lines of JSON: progress, then the result.")
-    response_format: Literal["png", "json"] | None = Field(None, description="png for one image, else json.")
+    response_format: Literal["png", "json"] | None = Field(
+        None, description="By default one image comes back as its file, and several as JSON."
+    )
 
     @field_validator("response_format")
     @classmethod
@@ -63,12 +73,14 @@ class HttpRequest(Options):
             earlier.data.get("num_images_per_prompt", 1) > 1 or earlier.data.get("stream")
         ):
             raise ValueError('"png" holds one image and no progress; use "json"')
+        if value == "png" and earlier.data.get("output_format", "png") != "png":
+            raise ValueError('"png" contradicts output_format; leave it out')
         return value
 
 
 @dataclass(frozen=True)
 class Result:
-    images: list[bytes]  # PNG files
+    images: list[bytes]  # files, in the request's output_format
     seeds: list[int]
     flagged: list[bool]
     warnings: list[str]
@@ -79,16 +91,22 @@ class Ticket(Future[Result]):
 
     def __init__(self, on_progress: "Callable[[Ticket], object] | None" = None) -> None:
         super().__init__()
-        self.progress = (0, 0)  # steps done and steps in all, summed over the images
+        self.progress = (0, 0)  # steps done and steps in all, summed over the images, once accepted
+        self._preview: bytes | None = None
         self._on_progress = on_progress
 
-    def advance(self, step: int, steps: int) -> None:
-        self.progress = (step, steps)
+    def advance(self, step: int, steps: int, preview: bytes | None = None) -> None:
+        self.progress, self._preview = (step, steps), preview or self._preview
         if self._on_progress:
             try:
                 self._on_progress(self)
             except Exception as error:  # one client's trouble must not stop the thread that serves all
                 self.end(error)
+
+    def take_preview(self) -> bytes | None:
+        """The latest preview, unless it has been taken already."""
+        preview, self._preview = self._preview, None
+        return preview
 
     def when_ended(self, callback: "Callable[[Ticket], object]") -> None:
         """The callback must not hold the ticket: the cycle would keep its images until a full collection."""
@@ -100,7 +118,7 @@ class Ticket(Future[Result]):
             if isinstance(outcome, Result):
                 self.set_result(outcome)
             else:
-                self.set_exception(outcome)
+                self.set_exception(for_clients(outcome))
 
     def outcome(self) -> Result | BaseException:
         """Wait for the end, and return what `end` was given."""
@@ -158,18 +176,34 @@ def classify(error: BaseException) -> tuple[str, int]:
     return next((kind, status) for cls, kind, status in _KINDS if isinstance(error, cls))
 
 
+def error_of_kind(kind: str, message: str) -> BaseException:
+    """The reverse of `describe`."""
+    classes = {name: cls for cls, name, _ in _KINDS if issubclass(cls, AitDiffusionError)}
+    return classes.get(kind, AitDiffusionError)(message)
+
+
+def for_clients(error: BaseException) -> AitDiffusionError:
+    """A copy without build commands and folders, and without the traceback, which holds device memory."""
+    if not isinstance(error, AitDiffusionError):
+        return AitDiffusionError(f"internal error ({type(error).__name__}); see the server's log")
+    message = re.sub(r"(?m)^fix: .*compile\.py.*", "", str(error)[:MAX_MESSAGE_CHARACTERS])
+    return type(error)(re.sub(r"""(?<![^\s'"=(])/.*/""", "", message).strip())
+
+
 def describe(outcome: Result | BaseException) -> dict[str, Any]:
     if isinstance(outcome, Result):
-        return {**vars(outcome), "images": [base64.b64encode(png).decode() for png in outcome.images]}
+        return vars(outcome)
     return {"error": {"message": str(outcome)[:MAX_MESSAGE_CHARACTERS], "type": classify(outcome)[0]}}
 
 
 def json_line(document: Mapping[str, Any]) -> bytes:
-    return json.dumps(document).encode() + b"\n"
+    """Files become base64."""
+    return json.dumps(document, default=lambda file: base64.b64encode(file).decode()).encode() + b"\n"
 
 
 def progress_line(ticket: Ticket) -> bytes:
-    return json_line(dict(zip(("step", "steps"), ticket.progress, strict=True)))
+    (step, steps), preview = ticket.progress, ticket.take_preview()
+    return json_line({"step": step, "steps": steps, **({"preview": preview} if preview else {})})
 
 
 def failure(error: BaseException) -> Reply:
@@ -184,4 +218,4 @@ def reply(request: HttpRequest, outcome: Result | BaseException) -> Reply:
     headers = {"X-Seed": str(outcome.seeds[0]), "X-Flagged": json.dumps(outcome.flagged[0])}
     if outcome.warnings:  # JSON escapes the line breaks and letters that a header cannot hold
         headers["X-Warnings"] = json.dumps([warning[:200] for warning in outcome.warnings[:3]])
-    return Reply(200, "image/png", outcome.images[0], headers)
+    return Reply(200, f"image/{request.output_format}", outcome.images[0], headers)

@@ -1,14 +1,15 @@
-"""A bundle packaged and served by TorchServe, beside the same bundle through the Python API."""
+"""A bundle served as `serve` does it, beside the same bundle through the Python API."""
 
 import base64
 import io
 import json
-import tempfile
+import secrets
+import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from ait_diffusion.bench.cases import BenchCase
 from ait_diffusion.bench.load import as_json, measure_server, raise_failures
 from ait_diffusion.bench.measure import mean_difference, median_ms
 from ait_diffusion.bench.runners import BundleRunner, case_options
-from ait_diffusion.handlers.torchserve import archive
-from ait_diffusion.handlers.torchserve.launch import TorchServe
+from ait_diffusion.handlers.http.launch import HttpServer, Uvicorn
+from ait_diffusion.handlers.settings import Settings
+from ait_diffusion.handlers.torchserve.gateway import TorchServeGateway
 from ait_diffusion.runtime.bundle.bundle import Bundle
 
 
@@ -35,7 +37,16 @@ class ServerRow:
     difference: float
 
 
-def compare_with_torchserve(
+def local_server(kind: str, bundle: Bundle) -> Uvicorn:
+    """`kind` is "http" or "torchserve"."""
+    settings = Settings(key=secrets.token_urlsafe())
+    if kind == "http":
+        return HttpServer({"sd": str(bundle.path)}, settings)
+    return TorchServeGateway(bundle, None, settings)
+
+
+def compare_with_server(
+    kind: str,
     bundle: Bundle,
     cases: Sequence[BenchCase],
     device: torch.device,
@@ -44,14 +55,8 @@ def compare_with_torchserve(
     concurrency: int,
 ) -> Iterator[ServerRow]:
     with ExitStack() as stack:
-        mar = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ait-diffusion-")), "sd.mar")
-
-        def start_server() -> TorchServe:
-            archive.package(bundle, mar)
-            return stack.enter_context(TorchServe(mar, port=0))
-
         with ThreadPoolExecutor(1) as pool:  # Both sides load at once, and nothing is timed until they have.
-            starting = pool.submit(start_server)
+            starting = pool.submit(stack.enter_context, local_server(kind, bundle))
             runner = BundleRunner(bundle.path, device)
             runner.pipe.warm_up()
             server = starting.result()
@@ -60,11 +65,14 @@ def compare_with_torchserve(
             yield _measure(runner, server, case, rounds, requests, concurrency)
 
 
+compare_with_torchserve = partial(compare_with_server, "torchserve")
+
+
 def _measure(
-    runner: BundleRunner, server: TorchServe, case: BenchCase, rounds: int, requests: int, concurrency: int
+    runner: BundleRunner, server: Uvicorn, case: BenchCase, rounds: int, requests: int, concurrency: int
 ) -> ServerRow:
     def load(bodies: list[dict[str, Any]], **settings: Any) -> dict[str, Any]:
-        report = measure_server(server.url, bodies, key=server.key(), **settings)
+        report = measure_server(server.url, bodies, key=server.settings.key, **settings)
         raise_failures(report)
         return report
 
@@ -76,16 +84,19 @@ def _measure(
     served = Image.open(io.BytesIO(base64.b64decode(json.loads(replies[0])["images"][0])))
     difference = mean_difference(served, runner.call(case))
 
-    api_ms = median_ms(lambda: runner.call(case), device, 1, rounds)
-    lone = load([body] * rounds, concurrency=1)
+    api_ms, server_ms = [], []
+    for _ in range(rounds):  # In turns, so that a change in the machine's speed affects both.
+        api_ms.append(median_ms(lambda: runner.call(case), device, 1, 1))
+        server_ms.append(load([body], concurrency=1)["p50_ms"])
     batch: dict[str, Any] = options | {"prompt": [options["prompt"]] * concurrency}
-    batch_ms = median_ms(lambda: pipe(**batch), device, 1, 1)
+    batch_ms = [median_ms(lambda: pipe(**batch), device, 1, 3)]
     loaded = load([body | {"seed": seed} for seed in range(requests)], concurrency=concurrency)
+    batch_ms.append(median_ms(lambda: pipe(**batch), device, 1, 3))
     return ServerRow(
         case=str(case),
-        api_ms=api_ms,
-        server_ms=lone["p50_ms"],
-        api_images_per_second=concurrency * case.images / batch_ms * 1e3,
+        api_ms=statistics.median(api_ms),
+        server_ms=statistics.median(server_ms),
+        api_images_per_second=concurrency * case.images / statistics.mean(batch_ms) * 1e3,
         server_images_per_second=loaded["images_per_second"],
         p50_ms=loaded["p50_ms"],
         p99_ms=loaded["p99_ms"],

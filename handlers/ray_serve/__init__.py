@@ -1,1 +1,1 @@
-"""Ray Serve: the deployment, OpenAI's image API, and a launcher for one machine."""
+"""Ray Serve: the deployment, and a launcher for one machine."""

@@ -1,10 +1,6 @@
 """The Ray Serve adapter: one replica per GPU, scaled by the requests that are waiting."""
 
-import asyncio
-import hmac
 import os
-from collections.abc import AsyncIterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +9,18 @@ from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 from ray.serve import metrics as ray_metrics
 from ray.serve._private import replica as ray_replica
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import ASGIApp
 
-from ait_diffusion.handlers import metrics, protocol
+from ait_diffusion.handlers import metrics
+from ait_diffusion.handlers.http.app import create_app
+from ait_diffusion.handlers.http.middleware import log_to_stderr
 from ait_diffusion.handlers.packaging import check_name
 from ait_diffusion.handlers.ports import LOOPBACK
-from ait_diffusion.handlers.protocol import HttpRequest, Reply, Result, Ticket
-from ait_diffusion.handlers.ray_serve import openai_images
-from ait_diffusion.handlers.service.supervisor import Supervisor
+from ait_diffusion.handlers.service.admission import MAX_REQUESTS
+from ait_diffusion.handlers.service.reloading import ReloadingModel
+from ait_diffusion.handlers.settings import API_KEY, DRAIN_SECONDS
 from ait_diffusion.runtime.bundle.bundle import Bundle
-from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
-from ait_diffusion.runtime.options import Options
-
-API_KEY = "AIT_DIFFUSION_API_KEY"
-OPENAI_PATH = "/v1/images/generations"
-PROGRESS_SECONDS = 0.05
+from ait_diffusion.runtime.errors import AitDiffusionError
 
 
 class Arguments(BaseModel):
@@ -38,72 +30,54 @@ class Arguments(BaseModel):
 
     bundle: Path  # the same path on every node
     name: str = "sd"
+    more_bundles: dict[str, Path] = {}  # by name; every replica loads them all
     auth: bool = True  # require the key in $AIT_DIFFUSION_API_KEY
+    cors_origins: list[str] = []
+    drain_seconds: float = Field(DRAIN_SECONDS, ge=0)
     min_replicas: int = Field(1, ge=0)
     max_replicas: int = Field(8, ge=1)
 
 
 class Replica:
-    def __init__(self, arguments: Arguments) -> None:
-        self._paths = (f"/predictions/{arguments.name}", OPENAI_PATH)
-        self._key = os.environ.get(API_KEY, "") if arguments.auth else None
-        if self._key == "":
+    def __init__(self, bundles: dict[str, Path], arguments: Arguments) -> None:
+        self._models: dict[str, ReloadingModel] = {}
+        key = os.environ.get(API_KEY, "") if arguments.auth else None
+        if key == "":
             raise AitDiffusionError(f"{API_KEY} is not set", fix="set it on every node, or pass auth: false")
         _keep_to_loopback()
+        log_to_stderr()
         self._metrics: dict[metrics.Metric, Any] = {}
         for metric in metrics.METRICS:
             buckets = {"boundaries": metrics.BUCKETS} if metric.kind == "histogram" else {}
-            kind = getattr(ray_metrics, metric.kind.title())
-            self._metrics[metric] = kind(metric.name, metric.description, tag_keys=(metric.label,), **buckets)
-        self._service = Supervisor(arguments.bundle, 0, self._record)  # Ray shows a replica only its own GPU
+            kind, tags = getattr(ray_metrics, metric.kind.title()), ("model", metric.label)
+            self._metrics[metric] = kind(metric.name, metric.description, tag_keys=tags, **buckets)
+        for name, bundle in bundles.items():  # Ray shows a replica only its own GPU
+            self._models[name] = ReloadingModel(str(bundle), self._recorder(name))
+            self._models[name].start()
+        self._app = create_app(self._models, self._recorder, key=key, cors_origins=arguments.cors_origins)
 
-    async def __call__(self, http: Request) -> Response:
-        offered = http.headers.get("authorization", "").encode()
-        if self._key and not hmac.compare_digest(offered, f"Bearer {self._key}".encode()):
-            return _refusal(401, "send the API key as 'Authorization: Bearer KEY'")
-        if http.url.path not in self._paths or http.method != "POST":
-            status = 405 if http.url.path in self._paths else 404
-            return _refusal(status, f"this server takes POST {' and POST '.join(self._paths)}")
-        try:
-            values = protocol.read_body(await _body(http), http.headers.get("content-type", ""))
-            if http.url.path == OPENAI_PATH:
-                return _response(openai_images.reply(await self._generate(openai_images.read(values))))
-            if http.url.query:
-                raise RequestError("options in the URL are not read", fix=protocol.HOW_TO_SEND)
-            request = HttpRequest.parse(values)
-        except RequestError as error:
-            metrics.record_error(self._record, error)
-            return _response(protocol.failure(error))
-        if not request.stream:
-            return _response(protocol.reply(request, await self._generate(request)))
-        ticket = self._service.submit(request)
-        try:
-            while not (ticket.done() or ticket.progress[0]):  # so that a refusal keeps its status
-                await asyncio.sleep(PROGRESS_SECONDS)
-        except asyncio.CancelledError:
-            ticket.cancel()
-            raise
-        if ticket.done():
-            return _response(protocol.reply(request, ticket.outcome()))
-        return StreamingResponse(_lines(request, ticket), media_type=protocol.JSON_LINES)
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
+
+    def reload(self) -> None:
+        for model in self._models.values():
+            model.reload()
 
     def check_health(self) -> None:
-        if self._service.fault:
-            raise self._service.fault
+        for model in self._models.values():
+            if model.current.fault:
+                raise model.current.fault
 
     def __del__(self) -> None:
-        if hasattr(self, "_service"):
-            self._service.close()
+        for model in self._models.values():
+            model.close()
 
-    async def _generate(self, options: Options) -> Result | BaseException:
-        ticket = self._service.submit(options)
-        with suppress(AitDiffusionError):
-            await asyncio.wrap_future(ticket)  # Ray cancels this, and so the ticket, when the client leaves
-        return ticket.outcome()
+    def _recorder(self, model: str) -> metrics.Record:
+        def record(metric: metrics.Metric, label: str, value: float) -> None:
+            tags = {"model": model, metric.label: label}
+            getattr(self._metrics[metric], metrics.METHODS[metric.kind])(value, tags)
 
-    def _record(self, metric: metrics.Metric, label: str, value: float) -> None:
-        method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[metric.kind]
-        getattr(self._metrics[metric], method)(value, {metric.label: label})
+        return record
 
 
 def _keep_to_loopback() -> None:
@@ -113,48 +87,23 @@ def _keep_to_loopback() -> None:
         ray_replica.add_port_to_grpc_server = lambda server, address: bind(server, f"{LOOPBACK}:0")
 
 
-async def _body(http: Request) -> bytes:
-    protocol.check_size(int(http.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        protocol.check_size(len(body))
-    return bytes(body)
-
-
-async def _lines(request: HttpRequest, ticket: Ticket) -> AsyncIterator[bytes]:
-    try:
-        while not ticket.done():
-            yield protocol.progress_line(ticket)
-            await asyncio.sleep(PROGRESS_SECONDS)
-        yield protocol.reply(request, ticket.outcome()).body
-    finally:
-        ticket.cancel()
-
-
-def _response(reply: Reply) -> Response:
-    return Response(reply.body, reply.status, reply.headers, reply.content_type)
-
-
-def _refusal(status: int, message: str) -> Response:
-    return JSONResponse(protocol.describe(RequestError(message)), status)
-
-
 def build(arguments: Arguments) -> Any:
     """The application, for `serve.run` or as the `import_path` of a configuration file."""
-    check_name(arguments.name)
-    manifest = Bundle.open(arguments.bundle).manifest
+    named = {arguments.name: arguments.bundle, **arguments.more_bundles}
+    bundles = {check_name(name): path.expanduser().absolute() for name, path in named.items()}
+    manifests = [Bundle.open(path).manifest for path in bundles.values()]
     deployment = serve.deployment(
         name=arguments.name,
-        ray_actor_options={"num_cpus": 1, "num_gpus": int(manifest.device_type == "cuda")},
-        max_ongoing_requests=8 * manifest.max_batch,
-        max_queued_requests=256,
+        ray_actor_options={"num_cpus": 1, "num_gpus": int(any(m.device_type == "cuda" for m in manifests))},
+        # More than the workers admit, so that they decide by a request's work and Ray's queue stays empty.
+        max_ongoing_requests=(len(bundles) + 1) * MAX_REQUESTS,
+        max_queued_requests=MAX_REQUESTS,
         max_constructor_retry_count=1,
-        graceful_shutdown_timeout_s=120,
+        graceful_shutdown_timeout_s=arguments.drain_seconds,
         autoscaling_config={
             "min_replicas": arguments.min_replicas,
             "max_replicas": max(arguments.min_replicas, arguments.max_replicas),
-            "target_ongoing_requests": 2 * manifest.max_batch,  # a full batch, and the next one waiting
+            "target_ongoing_requests": 2 * manifests[0].max_batch,  # a full batch, and the next one waiting
         },
-    )(Replica)
-    return deployment.bind(arguments.model_copy(update={"bundle": arguments.bundle.resolve()}))
+    )(serve.ingress()(Replica))
+    return deployment.bind(bundles, arguments)

@@ -1,17 +1,18 @@
-"""Run the deployment on a Ray of its own, which listens on loopback and talks to no other host."""
+"""Run the deployment on a Ray of its own, whose own ports are on loopback and which calls no other host."""
 
-import importlib.util
 import logging
 import os
 import re
-import secrets
+from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
-from ait_diffusion.handlers.packaging import check_name
-from ait_diffusion.handlers.ports import LOOPBACK, free_ports
+from ait_diffusion.handlers.ports import LOOPBACK, free_ports, root_url
+from ait_diffusion.handlers.settings import API_KEY, Settings
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError
+from ait_diffusion.runtime.paths import find_bundle
 from ait_diffusion.runtime.utils.patching import patched
 
 ENVIRONMENT = {
@@ -23,18 +24,20 @@ ENVIRONMENT = {
 
 
 class RayServe:
-    """Has the interface of the TorchServe launcher. It must be the first to import Ray in its process."""
+    """Has the interface of `HttpServer`. It must be the first to import Ray in its process."""
 
-    def __init__(self, bundle: Bundle, name: str | None, port: int, auth: bool, replicas: int | None) -> None:
-        if not importlib.util.find_spec("ray"):
-            raise AitDiffusionError(
-                "Ray is not installed", fix="pip install '.[ray]' in the ait-diffusion checkout"
-            )
-        self.name = check_name(name or "sd")
-        self._bundle, self._auth, self._replicas = bundle, auth, replicas
-        self._port, self._metrics_port = free_ports(port, 2)
-        self.url = f"http://{LOOPBACK}:{self._port}/predictions/{self.name}"
-        self.metrics_url = f"http://{LOOPBACK}:{self._metrics_port}/metrics"
+    def __init__(self, bundles: Mapping[str, str], settings: Settings, replicas: int | None) -> None:
+        self.settings, self._replicas = settings, replicas
+        # Not resolved, so that a reload follows a link that has moved.
+        self._paths = {
+            n: Path(b).absolute() if Path(b).exists() else find_bundle(b) for n, b in bundles.items()
+        }
+        self._bundles = [Bundle.open(path) for path in self._paths.values()]
+        self.name = next(iter(bundles))
+        self._port, self._metrics_port = free_ports(settings.port, 2)
+        self.root = root_url(settings.host, self._port)
+        self.url = f"{self.root}/predictions/{self.name}"
+        self.metrics_url = f"{root_url(LOOPBACK, self._metrics_port)}/metrics"
 
     def __enter__(self) -> Self:
         os.environ.update(ENVIRONMENT)
@@ -42,10 +45,10 @@ class RayServe:
         from ray import serve
         from ray._private.node import Node
 
-        from ait_diffusion.handlers.ray_serve.deployment import API_KEY, Arguments, build
+        from ait_diffusion.handlers.ray_serve.deployment import Arguments, build
 
-        self._bundle.check_host()
-        self._key = os.environ[API_KEY] = os.environ.get(API_KEY) or secrets.token_urlsafe(24)
+        devices = {bundle.check_host().type for bundle in self._bundles}
+        os.environ[API_KEY] = self.settings.key or ""
         with ExitStack() as stack:
             # Even with reporting and the dashboard off, Ray's API server asks cloud metadata addresses
             # where it runs. Serve does not need that process, and Ray has no option to leave it out.
@@ -61,34 +64,39 @@ class RayServe:
                     _metrics_export_port=self._metrics_port,
                 )
             stack.callback(ray.shutdown)
-            self.log = f"{vars(context)['address_info']['session_dir']}/logs/serve"
+            self.log = f"{vars(context)['address_info']['session_dir']}/logs"
             gpus = int(ray.cluster_resources().get("GPU", 0))
-            most = gpus if self._bundle.manifest.device_type == "cuda" else self._replicas or 1
+            most = gpus if "cuda" in devices else self._replicas or 1
             if (count := self._replicas or most) > most or not count:
                 raise AitDiffusionError(f"{count or 1} replicas need as many GPUs, and Ray found {gpus}")
-            serve.start(http_options={"host": LOOPBACK, "port": self._port})
+            serve.start(http_options={"host": self.settings.host, "port": self._port})
             stack.callback(serve.shutdown)
             arguments = Arguments(
-                bundle=self._bundle.path,
+                bundle=self._paths[self.name],
                 name=self.name,
-                auth=self._auth,
+                more_bundles={name: path for name, path in self._paths.items() if name != self.name},
+                auth=bool(self.settings.key),
+                cors_origins=list(self.settings.cors_origins),
+                drain_seconds=self.settings.drain_seconds,
                 min_replicas=count,
                 max_replicas=count,
             )
             try:
-                serve.run(build(arguments), name=self.name, logging_config={"enable_access_log": False})
+                quiet = {"enable_access_log": False}
+                self._handle = serve.run(build(arguments), name=self.name, logging_config=quiet)
             except RuntimeError:  # the status holds the replica's traceback, which ends with the message
                 trace = serve.status().applications[self.name].deployments[self.name].message
                 message = re.split(r"(?m)^ait_diffusion\.runtime\.errors\.\w+: ", trace)[-1].strip()
                 raise AitDiffusionError(f"a worker could not start: {message}") from None
+            stack.callback(serve.delete, self.name)  # drains; `shutdown` alone would stop the proxy at once
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def key(self) -> str | None:
-        return self._key if self._auth else None
+    def reload(self) -> None:
+        self._handle.broadcast("reload").results(return_exceptions=True)
 
     def check(self) -> None:
         """Nothing to do: Ray replaces a replica that stops."""

@@ -1,8 +1,10 @@
-"""A worker's hold on its GPU."""
+"""A server's hold on its GPU."""
 
 import errno
 import os
 import socket
+from functools import cache
+from typing import Any
 
 import pynvml
 
@@ -15,7 +17,6 @@ class GpuClaim:
     """Keeps other workers off the GPU with this UUID, until `release` or the end of the process."""
 
     def __init__(self, uuid: str) -> None:
-        self.uuid = uuid
         # An abstract socket's name is one per host, whatever the user or TMPDIR, and cannot go stale.
         self._claim = socket.socket(socket.AF_UNIX)
         try:
@@ -31,15 +32,25 @@ class GpuClaim:
                     fix=f"run one worker per GPU, pick another with CUDA_VISIBLE_DEVICES, or set {SHARE}=1",
                 ) from None
 
-    def memory_used(self) -> int | None:
-        """Bytes in use by every process, or None where NVML does not say (a MIG slice, no library)."""
-        try:
-            if not hasattr(self, "_handle"):
-                pynvml.nvmlInit()
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self.uuid}")
-            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
-        except pynvml.NVMLError:
-            return None
-
     def release(self) -> None:
         self._claim.close()
+
+
+@cache
+def hold(uuid: str) -> GpuClaim:
+    """This process's claim, which covers all the bundles that it and its workers load."""
+    return GpuClaim(uuid)
+
+
+def memory_used(uuid: str) -> int | None:
+    """Bytes in use by every process, or None where NVML does not say (a MIG slice, no library)."""
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_handle(uuid)).used)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def _handle(uuid: str) -> Any:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")

@@ -1,11 +1,9 @@
 """The request service: one device, one thread that steps it, and requests that come and go between steps."""
 
-import io
 import logging
 import os
 import threading
 import time
-import zlib
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,29 +13,33 @@ from typing import Self
 import torch
 
 from ait_diffusion.handlers import metrics
-from ait_diffusion.handlers.protocol import MAX_PIXELS, BusyError, Result, Ticket
+from ait_diffusion.handlers.protocol import MAX_PIXELS, Result, ServedOptions, Ticket
+from ait_diffusion.handlers.service import gpu_claim
+from ait_diffusion.handlers.service.admission import Admission, uploads
 from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
-from ait_diffusion.handlers.service.gpu_claim import GpuClaim
+from ait_diffusion.handlers.service.encoding import encode_image
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
-from ait_diffusion.runtime.errors import AitDiffusionError, DeviceError, DeviceMemoryError
-from ait_diffusion.runtime.options import Options
-from ait_diffusion.runtime.parameters import save_png
+from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, RequestError
 from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
+from ait_diffusion.runtime.sampling.image_files import count_pixels
+from ait_diffusion.runtime.sampling.preview import Previewer
 
-MAX_REQUESTS = 128
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
-ENCODERS = 4
+READERS, ENCODERS = 4, 4
+LARGE_UPLOAD_PIXELS = 4096 * 4096  # decoding more takes seconds and up to gigabytes, so one goes at a time
+PREVIEW_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Request:
+    options: ServedOptions
     arrived: float | None  # None once its first step has begun
-    steps: int
-    count: int
+    steps: int = 0
     step: int = 0
+    previewed: float = 0.0
     warnings: list[str] = field(default_factory=list)
     results: dict[int, tuple[bytes, int, bool]] = field(default_factory=dict)
 
@@ -49,34 +51,45 @@ class Service:
     """
 
     def __init__(
-        self, pipe: Pipeline, record: metrics.Record, gpu: GpuClaim | None = None, threads: int = 0
+        self, pipe: Pipeline, record: metrics.Record, gpu_uuid: str | None = None, threads: int = 0
     ) -> None:
         """`threads` is how many torch uses for a step, if not its default."""
         self.fault: DeviceError | None = None
-        self._pipe, self._record, self._gpu, self._threads = pipe, record, gpu, threads
+        self.manifest = pipe.bundle.manifest
+        self._pipe, self._record, self._gpu_uuid, self._threads = pipe, record, gpu_uuid, threads
+        self._admission = Admission(self.manifest)
         self._changed = threading.Condition()  # guards the four below
         self._requests: dict[Ticket, _Request] = {}
         self._arrivals: list[list[QueuedImage]] = []
         self._steps: Counter[int] = Counter()  # by batch size, since they were last recorded
         self._closed = False
-        self._batcher = BatchScheduler(pipe.bundle.manifest.max_batch)
+        self._batcher = BatchScheduler(self.manifest.max_batch)
+        self._previewer = Previewer(pipe)
         self._events: deque[Event] = deque()
+        self._readers = ThreadPoolExecutor(READERS, "ait-read", self._use_threads, (1,))
+        self._large_reader = ThreadPoolExecutor(1, "ait-read-large", self._use_threads, (1,))
         self._encoders = ThreadPoolExecutor(ENCODERS, "ait-encode")
         self._thread = threading.Thread(target=self._run, name="ait-step", daemon=True)
         self._thread.start()
 
     @classmethod
-    def open(cls, bundle: str | os.PathLike[str], gpu_index: int | None, record: metrics.Record) -> Self:
+    def open(
+        cls,
+        bundle: str | os.PathLike[str],
+        gpu_index: int | None,
+        record: metrics.Record,
+        claim: Callable[[str], object] = gpu_claim.hold,
+    ) -> Self:
         """Load a bundle, on the GPU that the server chose if it is built for one, and warm it up.
 
-        On a CPU the calling thread has one torch thread until `close`. With a second OpenMP team, the threads
-        of both would sleep between parallel regions, which can double the time of a small step.
+        On a CPU every thread but the stepping one has one torch thread until `close`. With a second OpenMP
+        team, the threads of both would sleep between parallel regions, which can double a small step's time.
         """
-        device, gpu = "cpu", None
+        device, uuid = "cpu", None
         if Bundle.open(bundle).manifest.device_type == "cuda":
             device = f"cuda:{gpu_index or 0}"
             if (gpu_index or 0) < torch.cuda.device_count():  # otherwise loading says what is missing
-                gpu = GpuClaim(str(torch.cuda.get_device_properties(device).uuid))
+                claim(uuid := str(torch.cuda.get_device_properties(device).uuid))
         threads = 0
         if device == "cpu":
             threads = torch.get_num_threads()
@@ -84,62 +97,62 @@ class Service:
         pipe = Pipeline.load(bundle, device=device)
         if device != "cpu":
             pipe.warm_up()
-        service = cls(pipe, record, gpu, threads)
+        service = cls(pipe, record, uuid, threads)
         # cuBLAS and cuDNN keep state per thread, so the stepping thread needs a request of its own.
         service._record = lambda *_: None
-        service.submit(
-            Options.parse({"prompt": "", "num_inference_steps": 2, "scheduler": WARM_UP_SCHEDULER})
-        ).result()
+        service.submit(ServedOptions(prompt="", num_inference_steps=2, scheduler=WARM_UP_SCHEDULER)).result()
         service._record = record
         return service
 
-    def submit(self, options: Options, on_progress: Callable[[Ticket], object] | None = None) -> Ticket:
-        """Start a request. Every failure, a refusal included, arrives through the ticket."""
+    def submit(self, options: ServedOptions, on_progress: Callable[[Ticket], object] | None = None) -> Ticket:
+        """Start a request, and return at once. Every failure, a refusal too, arrives through the ticket."""
         ticket = Ticket(on_progress)
         ticket.when_ended(self._ended)
-        try:
-            self._check_room()  # Before any work for it, and again once it has the lock.
-            jobs = self._pipe.start(options, max_pixels=MAX_PIXELS)
-            loras = jobs[0].request.loras
-            request = _Request(time.monotonic(), sum(job.steps for job in jobs), len(jobs))
-            ticket.progress = (0, request.steps)
-            with self._changed:
-                self._check_room()
-                self._requests[ticket] = request
-                self._arrivals.append(
-                    [QueuedImage(ticket, index, job, loras) for index, job in enumerate(jobs)]
-                )
+        with self._changed:
+            if self.fault:
+                ticket.end(self.fault)
+            elif self._admission.admit(ticket, options):
+                self._requests[ticket] = _Request(options, time.monotonic())
                 self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
-                self._changed.notify()
-        except Exception as error:
-            self._fail([ticket], error)
+                self._readers.submit(self._read, ticket)
         return ticket
 
     def close(self) -> None:
         """Fail what is in flight and free the device."""
         with self._changed:
+            self._admission.close()
             self._closed = True
             self._changed.notify()
         self._thread.join()
-        self._encoders.shutdown()
-        self._fail(list(self._requests), DeviceError("the worker is shutting down"))
+        for pool in (self._readers, self._large_reader, self._encoders):
+            pool.shutdown()
         self._pipe.close()
-        self._take_threads()
-        if self._gpu:
-            self._gpu.release()
+        self._use_threads(self._threads)
 
-    def _check_room(self) -> None:
-        if self.fault or self._closed:
-            raise self.fault or DeviceError("the worker is shutting down")
-        if len(self._requests) >= MAX_REQUESTS:
-            raise BusyError(f"the worker already holds {MAX_REQUESTS} requests", fix="retry later")
+    def _read(self, ticket: Ticket, may_be_large: bool = False) -> None:
+        """Check a request, decode its files and plan its steps."""
+        if (request := self._requests.get(ticket)) is None:
+            return
+        try:
+            if not may_be_large and sum(map(count_pixels, uploads(request.options))) > LARGE_UPLOAD_PIXELS:
+                self._large_reader.submit(self._read, ticket, True)
+                return
+            jobs = self._pipe.start(request.options, max_pixels=MAX_PIXELS)
+        except Exception as error:
+            return self._fail([ticket], error)
+        request.steps, loras = sum(job.steps for job in jobs), jobs[0].request.loras
+        ticket.advance(0, request.steps)
+        with self._changed:
+            self._arrivals.append([QueuedImage(ticket, index, job, loras) for index, job in enumerate(jobs)])
+            self._changed.notify()
 
-    def _take_threads(self) -> None:
+    def _use_threads(self, count: int) -> None:
         if self._threads:
-            torch.set_num_threads(self._threads)
+            torch.get_num_threads()  # A thread's first use of torch resets it to what any thread set last.
+            torch.set_num_threads(count)
 
     def _run(self) -> None:
-        self._take_threads()
+        self._use_threads(self._threads)
         while not self.fault and self._run_one_batch():
             pass
 
@@ -176,10 +189,21 @@ class Service:
             if request.arrived:
                 self._record(metrics.STAGE_SECONDS, "queue", max(now - request.arrived, 0))
                 request.arrived = None
-            request.step += sum(entry.ticket is ticket for entry in batch)
-            ticket.advance(request.step, request.steps)
+            own = [entry for entry in batch if entry.ticket is ticket]
+            request.step += len(own)
+            ticket.advance(request.step, request.steps, self._preview(request, own[0]))
         while len(self._events) > STEPS_AHEAD:
             self._events.popleft().synchronize()
+
+    def _preview(self, request: _Request, entry: QueuedImage) -> bytes | None:
+        if not request.options.previews or time.monotonic() - request.previewed < PREVIEW_SECONDS:
+            return None
+        request.previewed = time.monotonic()
+        try:
+            return self._previewer.jpeg(entry.job)
+        except Exception as error:  # the rest of the batch has had its step
+            self._fail([entry.ticket], error)
+            return None
 
     def _decode(self, entry: QueuedImage) -> None:
         start = time.monotonic()
@@ -191,43 +215,37 @@ class Service:
     def _encode(
         self, ticket: Ticket, index: int, result: GeneratedImage, warnings: list[str], times: dict[str, float]
     ) -> None:
+        if (request := self._requests.get(ticket)) is None:
+            return
         try:
-            start, png = time.monotonic(), io.BytesIO()
-            # On images with grain, searching for repeats takes half as long again and finds none.
-            save_png(result.image, png, compress_level=1, compress_type=zlib.Z_RLE)
+            start, count = time.monotonic(), request.options.num_images_per_prompt
+            file = encode_image(result.image, request.options)
             for stage, seconds in {**times, "encode": time.monotonic() - start}.items():
                 self._record(metrics.STAGE_SECONDS, stage, seconds)
             self._record(metrics.IMAGES, str(result.flagged).lower(), 1)
             with self._changed:
-                if (request := self._requests.get(ticket)) is None:
-                    return
-                request.results[index] = (png.getvalue(), result.seed, result.flagged)
+                request.results[index] = (file, result.seed, result.flagged)
                 request.warnings += [warning for warning in warnings if warning not in request.warnings]
-                if len(request.results) < request.count:
+                if len(request.results) < count:
                     return
-            images, seeds, flagged = zip(*(request.results[i] for i in range(request.count)), strict=True)
+            images, seeds, flagged = zip(*(request.results[i] for i in range(count)), strict=True)
             ticket.end(Result(list(images), list(seeds), list(flagged), request.warnings))
         except Exception as error:
             self._fail([ticket], error)
 
     def _fail(self, tickets: list[Ticket], error: Exception) -> None:
-        # Tickets get a new error each time: the traceback of the raised one keeps device memory alive.
         if isinstance(error, DeviceError) and not self._closed:
             with self._changed:
                 if not self.fault:
                     log.error("the device is lost: %s", error)
                     fix = "the worker is being replaced; send the request again"
                     self.fault = DeviceError(error.what, cause=error.cause, fix=fix)
-                tickets = [*tickets, *self._requests]
-                failure: AitDiffusionError = self.fault
+                tickets, error = [*tickets, *self._requests], self.fault
                 self._changed.notify()
-        elif isinstance(error, AitDiffusionError):
-            failure = type(error)(error.what, cause=error.cause, fix=error.fix)
-        else:
+        elif not isinstance(error, RequestError):  # whose message can quote the request
             log.error("a request failed", exc_info=error)
-            failure = AitDiffusionError(f"internal error ({type(error).__name__}); see the worker's log")
         for ticket in tickets:
-            ticket.end(failure)
+            ticket.end(error)
 
     def _ended(self, ticket: Ticket) -> None:
         with self._changed:
@@ -239,5 +257,5 @@ class Service:
             metrics.record_error(self._record, outcome)
         for size, count in steps.items():
             self._record(metrics.STEPS, str(size), count)
-        if self._gpu and (used := self._gpu.memory_used()) is not None:
+        if self._gpu_uuid and (used := gpu_claim.memory_used(self._gpu_uuid)) is not None:
             self._record(metrics.GPU_MEMORY, self._pipe.device.name, used)

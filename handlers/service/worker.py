@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -9,41 +10,44 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from ait_diffusion.handlers import metrics
-from ait_diffusion.handlers.protocol import Ticket
+from ait_diffusion.handlers.protocol import ServedOptions, Ticket
+from ait_diffusion.handlers.service.model import describe_model
 from ait_diffusion.runtime.errors import AitDiffusionError
-from ait_diffusion.runtime.options import Options
 
 
 def main(connection: Connection) -> None:
     lock = threading.Lock()
     tickets: dict[int, Ticket] = {}
 
-    def send(message: object) -> None:
+    def send(kind: str, content: object, number: int | None = None) -> None:
         with lock, suppress(OSError):
-            connection.send(message)
+            connection.send((kind, number, content))
 
     def record(metric: metrics.Metric, label: str, value: float) -> None:
         if (metric, label) != (metrics.ERRORS, "device"):  # the parent counts these: it ends this process
-            send(("metric", None, (metric, label, value)))
+            send("metric", (metric, label, value))
 
-    def start(number: int, options: Options) -> None:
+    def start(number: int, options: ServedOptions) -> None:
         def finish(_: object) -> None:
-            send(("outcome", number, tickets.pop(number).outcome()))
+            send("outcome", tickets.pop(number).outcome(), number)
 
-        tickets[number] = service.submit(options, lambda ticket: send(("progress", number, ticket.progress)))
+        def advance(ticket: Ticket) -> None:
+            send("progress", (*ticket.progress, ticket.take_preview()), number)
+
+        tickets[number] = service.submit(options, advance)
         tickets[number].when_ended(finish)
 
     bundle, gpu_index = connection.recv()
     try:
         from ait_diffusion.handlers.service.service import Service
 
-        service = Service.open(bundle, gpu_index, record)
+        service = Service.open(bundle, gpu_index, record, lambda uuid: send("claim", uuid))
     except AitDiffusionError as error:
-        return send(error)
+        return send("failed", error)
     except Exception as error:
         traceback.print_exc()
-        return send(AitDiffusionError(f"{type(error).__name__}: {error}"))
-    send(None)
+        return send("failed", AitDiffusionError(f"{type(error).__name__}: {error}"))
+    send("ready", describe_model(service.manifest))
     while True:
         number, options = connection.recv()
         if options is not None:
@@ -53,6 +57,7 @@ def main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd signals every process, and the parent drains
     logging.basicConfig(level=logging.WARNING)
     with suppress(EOFError, ConnectionError):
         main(Connection(int(sys.argv[1])))

@@ -5,6 +5,7 @@ on its own thread. A request that is not finished is left out of the reply, so i
 nothing, not even a status, until the outcome is known.
 """
 
+import logging
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ from ts.metrics.metric_type_enum import MetricTypes
 from ait_diffusion.handlers import metrics, protocol
 from ait_diffusion.handlers.protocol import HttpRequest, Reply, Ticket
 from ait_diffusion.handlers.service.service import Service
+from ait_diffusion.handlers.settings import API_KEY
 from ait_diffusion.handlers.torchserve import frontend
 
 # New requests come only with a call, so a call lasts at most a few times what the last one cost.
@@ -39,6 +41,11 @@ class Handler:
         self._context = context
         os.environ["TS_DECODE_INPUT_REQUEST"] = "false"  # bodies as bytes, whatever the configuration
         frontend.silence_calls()
+        if os.environ.get(API_KEY):
+            logging.warning(
+                "%s has no effect: TorchServe makes its own keys. For a fixed one: ait-diffusion serve --mar",
+                API_KEY,
+            )
         self._metrics = {
             metric: context.metrics.add_metric_to_cache(
                 metric.name, metric.name.rpartition("_")[2], ["model", metric.label], MetricTypes(metric.kind)
@@ -120,7 +127,7 @@ class Handler:
             del self._open[key]
             reply = protocol.reply(entry.request, entry.ticket.outcome())
             return Reply(200, protocol.JSON_LINES, reply.body, {MORE: "false"}) if entry.streaming else reply
-        if entry.request.stream:
+        if entry.request.stream and entry.ticket.progress[1]:  # accepted, so a refusal kept its status
             entry.streaming = True
             return Reply(200, protocol.JSON_LINES, protocol.progress_line(entry.ticket), {MORE: "true"})
         return None

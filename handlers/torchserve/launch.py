@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -18,9 +19,11 @@ import psutil
 
 from ait_diffusion.handlers.packaging import check_name, write_folder
 from ait_diffusion.handlers.ports import LOOPBACK, free_ports
+from ait_diffusion.handlers.settings import API_KEY
 from ait_diffusion.handlers.torchserve import archive, entry
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle.bundle import Bundle
+from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.errors import AitDiffusionError
 
 INSTALL = "pip install '.[serve]' in the ait-diffusion checkout"
@@ -44,16 +47,28 @@ def java_environment() -> dict[str, str]:
 class TorchServe:
     """Serves a bundle or a .mar. Entering returns once every worker is ready; leaving stops them all."""
 
-    def __init__(self, model: Bundle | Path, name: str | None = None, port: int = 8080, auth: bool = True):
+    def __init__(
+        self,
+        model: Bundle | Path,
+        name: str | None = None,
+        port: int = 8080,
+        auth: bool = True,
+        *,
+        private: bool = False,
+    ) -> None:
+        """`private` leaves `port` to a server in front, and takes any other for inference."""
         if not importlib.util.find_spec("ts"):
             raise AitDiffusionError("TorchServe is not installed", fix=INSTALL)
         packaged = "sd" if isinstance(model, Bundle) else archive.check_archive(model)
         self.name = check_name(name or packaged)
         self._model, self._auth = model, auth
+        self.manifest = model.manifest if isinstance(model, Bundle) else _packaged_manifest(model)
         self._ports = free_ports(port, 3)
+        self.log = paths.logs() / f"torchserve-{self._ports[0]}.log"
+        if private and port:
+            self._ports[0] = free_ports(0, 1)[0]
         root, self.management_url, metrics = (f"http://{LOOPBACK}:{port}" for port in self._ports)
         self.url, self.metrics_url = f"{root}/predictions/{self.name}", f"{metrics}/metrics"
-        self.log = paths.logs() / f"torchserve-{self._ports[0]}.log"
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -77,6 +92,9 @@ class TorchServe:
         headers = {"Authorization": f"Bearer {self.key('management')}"} if self._auth else {}
         url = f"{self.management_url}/models/{self.name}"
         return self._client.request(method, url, headers=headers, params=parameters)
+
+    def workers(self) -> list[dict[str, Any]]:
+        return list(self.manage().json()[0]["workers"])
 
     def check(self) -> None:
         """Raise if the server has stopped, or if a worker could not start."""
@@ -102,6 +120,7 @@ class TorchServe:
         environment = {**os.environ, **java_environment(), entry.ERROR_FILE: str(self.folder / "error")}
         environment |= {"TMPDIR": str(self.folder), "TEMP": str(self.folder)}
         environment.pop("TS_CONFIG_FILE", None)  # it would replace the configuration written above
+        environment.pop(API_KEY, None)  # the server in front checks it
         if visible := environment.get("CUDA_VISIBLE_DEVICES"):  # the front end aborts on a UUID
             environment[entry.VISIBLE_DEVICES] = visible
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(visible.split(",")))))
@@ -110,6 +129,7 @@ class TorchServe:
         command += ["--models", f"{self.name}={self.folder / model}"]  # a folder's path must be absolute
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("wb") as log:
+            self.log.chmod(0o600)  # Java's errors can quote a request
             self._process = subprocess.Popen(
                 command, cwd=self.folder, env=environment, stdout=log, stderr=log, start_new_session=True
             )
@@ -161,6 +181,11 @@ class TorchServe:
                 time.sleep(0.05)
         self._process.kill()
         self._process.wait()
+
+
+def _packaged_manifest(path: Path) -> Manifest:
+    with zipfile.ZipFile(path) as mar:
+        return Manifest.model_validate_json(mar.read(f"bundle/{paths.MANIFEST}"))
 
 
 def _running(process: psutil.Process) -> bool:

@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
-from ait_diffusion.runtime.options import Options
+from ait_diffusion.handlers.protocol import ServedOptions
 
 JSON_TEXT = "json"  # an option that is no scalar travels as a string of JSON
 _TYPES = {"string": "STRING", "integer": "INT64", "number": "FP64", "boolean": "BOOL", JSON_TEXT: "STRING"}
 
 RESULTS = {"images": "STRING", "seeds": "INT64", "flagged": "BOOL", "warnings": "STRING"}
-PROGRESS = {"step": "INT64", "steps": "INT64"}
+PROGRESS = {"step": "INT64", "steps": "INT64", "preview": "STRING"}
 
 
-def input_kinds(schema: type[Options] = Options) -> dict[str, str]:
+def input_kinds(schema: type[ServedOptions] = ServedOptions) -> dict[str, str]:
     """Each option's JSON Schema type, or JSON_TEXT."""
     kinds = {}
     for name, field in schema.model_json_schema()["properties"].items():

@@ -1,6 +1,7 @@
 """The Triton model that holds the service. It is decoupled: progress first, then the result."""
 
 import json
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from ait_diffusion.handlers import metrics, protocol
-from ait_diffusion.handlers.protocol import Result, Ticket
+from ait_diffusion.handlers.protocol import Result, ServedOptions, Ticket
 from ait_diffusion.handlers.service.supervisor import Supervisor
+from ait_diffusion.handlers.settings import API_KEY
 from ait_diffusion.handlers.triton_server import model_config
 from ait_diffusion.runtime.errors import AitDiffusionError, RequestError
-from ait_diffusion.runtime.options import Options
 
 _CODES = {
     "bad_request": "INVALID_ARG",
@@ -27,6 +28,8 @@ _DTYPES = {"STRING": object, "INT64": np.int64, "BOOL": bool}
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         self._name = arguments["model_name"]
+        if os.environ.get(API_KEY):
+            pb.Logger.log_warn(f"{API_KEY} has no effect: Triton shows a model no headers to check")
         self._kinds = model_config.input_kinds()
         self._lock = threading.Lock()
         self._series: dict[tuple[metrics.Metric, str], Any] = {}
@@ -43,6 +46,7 @@ class TritonPythonModel:
             self._service = Supervisor(
                 bundle, int(arguments["model_instance_device_id"]) if on_gpu else None, self._record
             )
+            self._service.start()
         except AitDiffusionError as error:
             raise pb.TritonModelException(str(error)) from None
 
@@ -60,9 +64,10 @@ class TritonPythonModel:
         def advance(ticket: Ticket) -> None:
             if sender.is_cancelled():
                 ticket.cancel()
-            elif not forwarded:
-                step, steps = ticket.progress
-                sender.send(_response({"step": [step], "steps": [steps]}))
+            elif not forwarded and ticket.progress[0]:
+                (step, steps), preview = ticket.progress, ticket.take_preview()
+                outputs = {"step": [step], "steps": [steps], **({"preview": [preview]} if preview else {})}
+                sender.send(_response(outputs))
 
         def finish(outcome: Result | BaseException) -> None:
             if isinstance(outcome, Result):
@@ -81,7 +86,7 @@ class TritonPythonModel:
             return finish(error)
         self._service.submit(options, advance).when_ended(lambda ticket: finish(ticket.outcome()))
 
-    def _options(self, request: Any) -> Options:
+    def _options(self, request: Any) -> ServedOptions:
         values = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
         protocol.check_size(sum(len(value) for value in values.values() if isinstance(value, bytes)))
         for name, value in values.items():
@@ -94,7 +99,7 @@ class TritonPythonModel:
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"{name} cannot be read: {error}") from None
         try:
-            return Options.parse(values)
+            return ServedOptions.parse(values)
         except RequestError as error:
             raise RequestError(
                 error.what, fix=f"the inputs, each of shape [1], are {model_config.signature()}"

@@ -57,6 +57,15 @@ def open_image(name: str, source: Any) -> Image.Image:
         raise RequestError(f"the {name} is cut short or damaged", cause=str(error)) from None
 
 
+def count_pixels(content: bytes) -> int:
+    """From the header alone. 0 for a file that `open_image` would refuse on reading its header."""
+    try:
+        image = _identify("image", content)
+    except Exception:
+        return 0
+    return image.width * image.height
+
+
 def _identify(name: str, content: bytes) -> Image.Image:
     Image.init()
     formats = [each for each in FORMATS if each in Image.OPEN]

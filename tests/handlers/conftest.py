@@ -7,6 +7,8 @@ from PIL import Image
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.pipeline import Pipeline
 
+pytest.register_assert_rewrite("tests.handlers.application")
+
 
 @pytest.fixture(scope="session")
 def bundle(demo_bundle):

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ait_diffusion.handlers import protocol
+from ait_diffusion.handlers.http import openai_images
 from ait_diffusion.handlers.protocol import HttpRequest, Result
-from ait_diffusion.handlers.ray_serve import openai_images
 from ait_diffusion.handlers.triton_server import model_config
-from ait_diffusion.runtime.errors import RequestError
+from ait_diffusion.runtime.errors import ModuleError, RequestError
 from ait_diffusion.runtime.options import Options
 
 
@@ -47,6 +47,8 @@ def test_bodies_as_clients_send_them(body, content_type):
         (b'{"prompt": "a", "num_inference_steps": 100000}', "num_inference_steps"),
         (b'{"prompt": "a", "safety_checker": null}', "safety_checker: unknown option"),
         (b'{"prompt": "a", "num_images_per_prompt": 2, "response_format": "png"}', "holds one image"),
+        (b'{"prompt": "a", "output_format": "webp", "response_format": "png"}', "contradicts output_format"),
+        (b'{"prompt": "a", "output_format": "gif"}', "output_format"),
         (json.dumps({"prompt": "a" * 100_000}).encode(), "characters"),
         (json.dumps(dict.fromkeys(range(1000), 0)).encode(), "1000 fields"),
     ],
@@ -84,9 +86,16 @@ def test_a_flag_and_warnings_reach_the_client_in_both_forms():
     assert document == {"images": ["cG5n"], "seeds": [7], "flagged": [True], "warnings": result.warnings}
 
 
+def test_an_error_for_clients_has_no_folders_and_no_build_command():
+    error = ModuleError(
+        "cannot read /home/a b/bundle/unet.so", cause="at '/build/x.cpp'", fix="compile.py --model ./mine"
+    )
+    assert str(protocol.for_clients(error)) == "cannot read unet.so\ncause: at 'x.cpp'"
+
+
 def test_openai_fields_become_options():
     fields = {"prompt": "a", "model": "any", "n": 2, "size": "64x96", "quality": None, "seed": 3}
-    assert openai_images.read(fields) == Options(
+    assert openai_images.read(fields) == HttpRequest(
         prompt="a", num_images_per_prompt=2, width=64, height=96, seed=3
     )
 

@@ -1,6 +1,7 @@
 """The service on the real pipeline, seen through a wrapper that notes each step and can make it fail."""
 
 import gc
+import math
 import threading
 import uuid
 import weakref
@@ -11,21 +12,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ait_diffusion.handlers.protocol import BusyError, Result, Ticket
+from ait_diffusion.handlers.protocol import BusyError, Result, ServedOptions, Ticket
+from ait_diffusion.handlers.service import admission
 from ait_diffusion.handlers.service import service as service_module
 from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.gpu_claim import SHARE, GpuClaim
 from ait_diffusion.handlers.service.service import Service
+from ait_diffusion.handlers.service.supervisor import Supervisor
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
-from ait_diffusion.runtime.options import Options
-from tests.support.servers import ENDLESS, PATIENCE, QUICK, assert_same, until
+from ait_diffusion.runtime.sampling.preview import Previewer
+from tests.support.servers import ENDLESS, PATIENCE, QUICK, assert_same, huge_image, pixels, until
 
 
 class Watched:
     def __init__(self, pipe):
         self.pipe, self.batches, self.jobs, self.metrics = pipe, [], [], Counter()
         self.go = threading.Event()  # holds the first step, so that a test can queue its requests
-        self.before_step = self.before_finish = lambda _: None
+        self.before_start = self.before_step = self.before_finish = lambda _: None
         self.service = Service(
             self, lambda metric, label, value: self.metrics.update({(metric.name, label): value})
         )
@@ -34,6 +37,7 @@ class Watched:
         return getattr(self.pipe, name)
 
     def start(self, options, **limits):
+        self.before_start(options)
         jobs = self.pipe.start(options, **limits)
         self.jobs += map(weakref.ref, jobs)
         return jobs
@@ -52,7 +56,10 @@ class Watched:
         """The pipeline is shared with other tests."""
 
     def submit(self, values):
-        return self.service.submit(Options.parse(values))
+        """Returns once the request is refused or has its jobs, so that they arrive in order."""
+        ticket = self.service.submit(ServedOptions.parse(values))
+        until(lambda: ticket.done() or ticket.progress[1])
+        return ticket
 
     def run(self, *requests):
         tickets = [self.submit(values) for values in requests]
@@ -146,18 +153,75 @@ def test_a_sticky_fault_fails_everything_and_marks_the_service(watched, bundle):
 
     watched.before_step = fail
     outcomes = watched.run(QUICK, {**QUICK, "width": bundle.manifest.width.min}) + watched.run(QUICK)
-    assert outcomes == [watched.service.fault] * 3
+    assert [(type(error), str(error)) for error in outcomes] == [
+        (DeviceError, str(watched.service.fault))
+    ] * 3
     assert "illegal memory access" in str(watched.service.fault)
 
 
 def test_limits_are_refused_before_any_step(watched, monkeypatch):
-    monkeypatch.setattr(service_module, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(admission, "MAX_REQUESTS", 1)
     monkeypatch.setattr(service_module, "MAX_PIXELS", watched.bundle.manifest.width.native**2)
     too_many_pixels = {**QUICK, "num_images_per_prompt": 2}
     assert "pixels of one request" in str(watched.submit(too_many_pixels).exception(0))
     assert isinstance(watched.submit({**QUICK, "width": 8_000}).exception(0), RequestError)
     assert not watched.submit(QUICK).done()
     assert isinstance(watched.submit(QUICK).exception(0), BusyError)
+
+
+def test_huge_images_are_read_one_at_a_time_while_other_requests_go_on(watched, mixed):
+    reading, release = [], threading.Event()
+
+    def hold(options):
+        if options.prompt == "huge":
+            reading.append(options)
+            release.wait()
+            raise RequestError("not read")
+
+    watched.before_start = hold
+    options = ServedOptions.parse({**huge_image(), "prompt": "huge"})
+    huge = [watched.service.submit(options) for _ in range(2 * service_module.READERS)]
+    try:
+        assert [type(outcome) for outcome in watched.run(QUICK, mixed[-1])] == [Result, Result]
+        assert len(reading) == 1
+    finally:
+        release.set()
+    assert {str(ticket.exception(PATIENCE)) for ticket in huge} == {"not read"}
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(101, 500), st.integers(1, 64)), min_size=1, max_size=4))
+def test_no_flood_of_large_requests_locks_out_a_small_one(bundle, sizes):
+    door = admission.Admission(bundle.manifest)
+    for steps, images in sorted(sizes * admission.MAX_REQUESTS, key=math.prod, reverse=True):
+        large = ServedOptions(prompt="", num_inference_steps=steps, num_images_per_prompt=images)
+        door.admit(last := Ticket(), large)
+    assert isinstance(last.exception(0), BusyError)
+    assert door.admit(Ticket(), ServedOptions(prompt=""))
+
+
+def test_a_supervisor_holds_a_bounded_queue_while_it_has_no_worker_and_answers_after_close(bundle):
+    supervisor, options = Supervisor(bundle.path, None, lambda *_: None), ServedOptions.parse(QUICK)
+    upload = ServedOptions(prompt="", image=bytes(10**7))
+    uploads = [supervisor.submit(upload) for _ in range(24)]
+    assert sum(not ticket.done() for ticket in uploads) == 1 + admission.MAX_UPLOAD_BYTES // 10**7
+    tickets = uploads + [supervisor.submit(options) for _ in range(2 * admission.MAX_REQUESTS)]
+    assert sum(not ticket.done() for ticket in tickets) == admission.MAX_REQUESTS
+
+    freed = weakref.ref(upload)
+    del upload
+    assert all(ticket.cancel() or ticket.done() for ticket in uploads) and freed() is None
+    supervisor.close()
+    assert all(isinstance(t.exception(0), BusyError) for t in [*tickets[24:], supervisor.submit(options)])
+
+
+def test_a_bundle_with_a_safety_checker_previews_only_a_blur(local, monkeypatch):
+    previewer, (job,) = Previewer(local), local.start(ServedOptions.parse(QUICK))
+    local.step([job])
+    monkeypatch.setattr("ait_diffusion.runtime.sampling.preview.UNCHECKED_SIDE", 4)
+    assert pixels(previewer.jpeg(job)).shape[0] == len(job.latents) > 4
+    monkeypatch.setattr(local.bundle.manifest, "safety_checker", True)
+    assert pixels(previewer.jpeg(job)).shape == (4, 4, 3)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

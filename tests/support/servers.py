@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 import shlex
 import signal
@@ -9,7 +10,9 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from string import Template
 from types import SimpleNamespace
 
 import httpx
@@ -20,6 +23,9 @@ from PIL import Image
 from tests.support.commands import ROOT
 
 PATIENCE = 240  # seconds; only a hang gets there
+CLIENT = httpx.Client(
+    timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+)
 QUICK = {"prompt": "a red circle on blue", "num_inference_steps": 3, "seed": 1}
 ENDLESS = {"prompt": "x", "num_inference_steps": 500, "num_images_per_prompt": 64, "scheduler": "euler"}
 
@@ -71,16 +77,44 @@ def until(condition):
     return value
 
 
-def post(server, values=None, **arguments):
+def post(server, values=None, path=None, **arguments):
     headers = {**server.headers, **arguments.pop("headers", {})}
-    return httpx.post(
-        server.url, json=values, headers=headers, timeout=PATIENCE, trust_env=False, **arguments
-    )
+    return CLIENT.post(server.root + path if path else server.url, json=values, headers=headers, **arguments)
+
+
+def get(server, path):
+    return CLIENT.get(server.root + path, headers=server.headers)
+
+
+@contextmanager
+def streaming(server, values):
+    """The lines of a stream, which has begun. Leaving the block hangs up."""
+    with CLIENT.stream("POST", server.url, json={**values, "stream": True}, headers=server.headers) as reply:
+        assert reply.status_code == 200, reply.read()
+        yield map(json.loads, reply.iter_lines())
+
+
+def encoded(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+@cache
+def large_upload():
+    """A legal request of 14 MB."""
+    noise = np.random.default_rng(0).integers(256, size=(1870, 1870, 3), dtype="uint8")
+    return {**QUICK, "image": base64.b64encode(encoded(Image.fromarray(noise), "BMP")).decode()}
+
+
+@cache
+def huge_image():
+    """A request with a small file that takes seconds to decode."""
+    return {**QUICK, "image": base64.b64encode(encoded(Image.new("RGBA", (8192, 8192), "#f008"))).decode()}
 
 
 def metric(url, name, label="", headers=None):
     """The sum of a Prometheus metric's series that have `label`."""
-    lines = httpx.get(url, headers=headers, timeout=PATIENCE, trust_env=False).text.splitlines()
+    lines = CLIENT.get(url, headers=headers).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{") and label in line)
 
 
@@ -102,9 +136,9 @@ def alive(process):
         return False
 
 
-def start_cli(home, *arguments, **pipes):
+def start_cli(home, *arguments, env=None, **pipes):
     """The package is found through the working folder, so a worker has only the code that it was given."""
-    environment = {**os.environ, "AIT_DIFFUSION_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, "AIT_DIFFUSION_HOME": str(home), "HF_HUB_OFFLINE": "1", **(env or {})}
     environment.pop("PYTHONPATH", None)
     command = [sys.executable, "-m", "ait_diffusion", *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE, **pipes)
@@ -122,23 +156,34 @@ def failed_serve(home, *arguments):
 
 
 @contextmanager
-def serving(home, *arguments):
+def serving(home, *arguments, env=None):
     """`ait-diffusion serve`, known only by what it prints. It must stop cleanly and leave nothing running."""
-    with start_cli(home, "serve", "--port", 0, *arguments) as process:
+    stderr = Path(home, "serve.stderr")
+    with (
+        stderr.open("w") as errors,
+        start_cli(home, "serve", "--port", 0, *arguments, env=env, stderr=errors) as process,
+    ):
         try:
-            assert any(line.startswith("Ready") for line in process.stdout)
-            log, metrics, curl = (process.stdout.readline().strip() for _ in range(3))
-            curl = shlex.split(curl)
+            assert any(line.startswith("Ready") for line in process.stdout), stderr.read_text()
+            printed = [process.stdout.readline().strip() for _ in range(4)]
+            log, metrics, curl, page = (Template(line).safe_substitute(env or {}) for line in printed)
+            curl, started = shlex.split(curl), descendants(process.pid)
+            headers = dict(word.split(": ") for word in curl if word.startswith("Authorization"))
             yield SimpleNamespace(
                 process=process,
+                printed=printed,
                 curl=curl,
                 url=curl[-1],
-                headers=dict(word.split(": ") for word in curl if word.startswith("Authorization")),
+                root=curl[-1].partition("/predictions")[0],
+                page=page.split()[1],
+                headers=headers,
+                key=headers.get("Authorization", "").removeprefix("Bearer "),
                 log=Path(log.split(maxsplit=1)[1]),
+                stderr=stderr,
                 metrics=metrics.split()[1],
             )
-            started = descendants(process.pid)
+            started += descendants(process.pid) if process.poll() is None else []
         finally:
             process.send_signal(signal.SIGTERM)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(PATIENCE) == 0, stderr.read_text()
     until(lambda: not any(map(alive, started)))

@@ -1,0 +1,1 @@
+"""The HTTP application, and the server that runs it under uvicorn."""

@@ -1,0 +1,17 @@
+"""How `serve` listens, whichever server it runs."""
+
+from dataclasses import dataclass
+
+from ait_diffusion.handlers.ports import LOOPBACK
+
+API_KEY = "AIT_DIFFUSION_API_KEY"
+DRAIN_SECONDS = 25  # within the 30 that Kubernetes waits by default
+
+
+@dataclass(frozen=True)
+class Settings:
+    key: str | None
+    host: str = LOOPBACK
+    port: int = 0  # 0 takes any that are free
+    cors_origins: tuple[str, ...] = ()
+    drain_seconds: float = DRAIN_SECONDS
