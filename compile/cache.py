@@ -1,8 +1,12 @@
 """Built modules, kept by everything that determines their code. Weights are no part of that."""
 
+import fcntl
 import hashlib
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +14,9 @@ from pydantic import BaseModel
 
 from ait_diffusion.runtime import paths
 from ait_diffusion.runtime.bundle.bundle import describe_file
+from ait_diffusion.runtime.errors import BuildError
+
+LOCK = "builds.lock"
 
 
 class CacheEntry(BaseModel):
@@ -37,6 +44,37 @@ def write_atomically(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         (Path(folder) / path.name).write_bytes(content)
         (Path(folder) / path.name).replace(path)
+
+
+def compiler_folder() -> Path:
+    """For the compilers' own files. Other programs share Inductor's usual folder, so we cannot clear it."""
+    folder = Path(tempfile.gettempdir(), f"ait-diffusion-compilers-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        cause = "it is a link, or belongs to another user"
+        raise BuildError(
+            f"will not use {folder}", cause=cause, fix="remove it, or set TMPDIR to another folder"
+        )
+    return folder
+
+
+def use_compiler_folder() -> None:
+    """For the rest of this process. Only TMPDIR moves Inductor's precompiled headers."""
+    folder = compiler_folder()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+@contextmanager
+def locked(*, alone: bool = False) -> Iterator[None]:
+    """Builds share this lock. Clearing holds it `alone`, and gets a BlockingIOError while one runs."""
+    paths.cache().mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        for folder in (paths.cache(), compiler_folder()):  # Another build may share either without the other.
+            file = stack.enter_context((folder / LOCK).open("a+"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        yield
 
 
 def is_empty() -> bool:

@@ -25,13 +25,18 @@ def logs() -> Path:
     return home() / "logs"
 
 
+def built_bundles() -> dict[str, Path]:
+    """The bundles that can be chosen by name."""
+    return {path.parent.name: path.parent for path in sorted(bundles().glob(f"[!.]*/{MANIFEST}"))}
+
+
 def chosen_bundle(bundle: str | os.PathLike[str] | None) -> str | os.PathLike[str] | None:
     return bundle or os.environ.get("AIT_DIFFUSION_BUNDLE")
 
 
 def find_bundle(bundle: str | os.PathLike[str] | None = None) -> Path:
     """The given folder or name, else $AIT_DIFFUSION_BUNDLE, else `sd-v1-5` or the only built bundle."""
-    built = {path.parent.name: path.parent for path in sorted(bundles().glob(f"[!.]*/{MANIFEST}"))}
+    built = built_bundles()
     if chosen := chosen_bundle(bundle):
         path = Path(chosen).expanduser()
         return (path if (path / MANIFEST).exists() else built.get(str(chosen), path)).resolve()

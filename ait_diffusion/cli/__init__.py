@@ -9,7 +9,18 @@ import click
 import ait_diffusion
 from ait_diffusion.runtime.errors import AitDiffusionError
 
-COMMANDS = ("compile", "generate", "package", "serve", "inspect", "verify", "bench", "doctor")
+COMMANDS = (
+    "compile",
+    "generate",
+    "package",
+    "serve",
+    "list",
+    "inspect",
+    "verify",
+    "bench",
+    "cache",
+    "doctor",
+)
 
 
 def run(command: click.Command, **extra: Any) -> Any:
@@ -23,7 +34,7 @@ def run(command: click.Command, **extra: Any) -> Any:
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*COMMANDS]  # Once its subcommand is imported, `list` here is that module.
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in COMMANDS else None

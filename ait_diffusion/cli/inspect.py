@@ -16,11 +16,17 @@ def _errors(results: list[Verification]) -> list[str]:
 
 
 @click.command("inspect")
+@click.argument("name", required=False)
 @bundle_option
 @json_option
-def command(bundle: str | None, as_json: bool) -> None:
-    """Show what a bundle holds and what it was built for. This loads none of its code."""
-    opened = Bundle.find(bundle)
+def command(name: str | None, bundle: str | None, as_json: bool) -> None:
+    """Show what a bundle holds and what it was built for. This loads none of its code.
+
+    NAME is the bundle's name or folder, as for --bundle.
+    """
+    if name and bundle:
+        raise click.UsageError("give NAME or --bundle, not both")
+    opened = Bundle.find(name or bundle)
     manifest = opened.manifest
     if as_json:
         click.echo(manifest.model_dump_json(indent=2))
@@ -35,13 +41,13 @@ def command(bundle: str | None, as_json: bool) -> None:
         "sizes": f"width {manifest.width}, height {manifest.height}, {manifest.max_batch} images per step",
         "safety checker": "on" if manifest.safety_checker else "none",
     }
-    for name, module in manifest.modules.items():
+    for part, module in manifest.modules.items():
         inputs, outputs = ({k: v.shape for k, v in side.items()} for side in (module.inputs, module.outputs))
         lines = [module.library, f"in: {_pairs(inputs)}", f"out: {_pairs(outputs)}"]
         if module.kernels:
             lines.append(f"kernels: {_pairs(module.kernels)}")
         lines += [f"not tuned: {fallback}" for fallback in module.fallbacks]
-        rows[name] = "\n".join(lines + _errors(module.verified))
+        rows[part] = "\n".join(lines + _errors(module.verified))
     if any(module.uses_triton for module in manifest.modules.values()):
         rows["PDL"] = "on" if manifest.pdl else "off"
     if manifest.end_to_end:
