@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import ait_diffusion
@@ -62,6 +63,15 @@ def payload(bundle: Bundle) -> dict[str, Path | str]:
         **{f"ait_diffusion/{path.relative_to(package)}": path for path in sources},
         **{f"bundle/{name}": bundle.path / name for name in [MANIFEST, *bundle.manifest.files]},
     }
+
+
+def requirements(bundle: Bundle) -> list[str]:
+    """The package's dependencies at the versions installed here, and the torch that built the bundle."""
+    needed = [line for line in metadata.requires("ait-diffusion") or [] if "extra ==" not in line]
+    versions = {name: metadata.version(name) for name in (re.split(r"[^\w.-]", line)[0] for line in needed)}
+    versions["torch"] = bundle.manifest.versions["torch"]
+    # PyPI has no version with a label such as +cu130, so pip would refuse it.
+    return [f"{name}=={version.replace('+', '  # the build +')}" for name, version in versions.items()]
 
 
 def write_folder(files: Files, folder: Path) -> None:

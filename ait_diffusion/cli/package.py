@@ -39,6 +39,7 @@ def command(bundle: str | None, server: str, output: Path, name: str | None, lor
         else:
             config = archive.package(opened, output, name)
             click.echo(f"Wrote {output}; its server configuration is {config}. To serve it, in that folder:")
+            click.echo(f"  pip install -r {config.stem}.requirements.txt")
             click.echo(f"  torchserve --start --ncs --ts-config {config.name}")
     except OSError as error:
         raise AitDiffusionError(f"cannot write {output}", cause=str(error)) from None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ait_diffusion.handlers.packaging import Files, check_name, payload, write_folder
+from ait_diffusion.handlers.packaging import Files, check_name, payload, requirements, write_folder
 from ait_diffusion.handlers.protocol import MAX_BODY_BYTES
 from ait_diffusion.handlers.torchserve import entry
 from ait_diffusion.runtime.bundle.bundle import Bundle
@@ -21,6 +21,7 @@ HANDLER = "ait_handler.py"
 MODEL_CONFIG = "model-config.yaml"
 REPACKAGE = "ait-diffusion package --bundle DIR --output FILE.mar"
 HEADER = "# Written by ait-diffusion package.\n"
+SERVER_REQUIREMENTS = ["torchserve==0.12.0", "pyyaml>=6"]  # TorchServe needs PyYAML without saying so
 
 # The front end logs several lines for each call of the handler, which is called many times a second.
 LOGGING = """\
@@ -115,7 +116,7 @@ def check_archive(path: Path) -> str:
 
 
 def package(bundle: Bundle, output: Path, name: str | None = None) -> Path:
-    """Write the archive and, beside it, its configuration, whose path is returned."""
+    """Write the archive and, beside it, its requirements and its configuration, whose path is returned."""
     if output.suffix != ".mar":
         raise RequestError(f"{output} does not end in .mar, so TorchServe would not load it")
     name = check_name(name or output.stem)
@@ -135,4 +136,8 @@ def package(bundle: Bundle, output: Path, name: str | None = None) -> Path:
     write_folder(
         {file: text for file, text in files.items() if not (output.parent / file).exists()}, output.parent
     )
+    # These must match the archive, so they are replaced, unless the file is someone else's.
+    pins = output.with_suffix(".requirements.txt")
+    if not pins.exists() or pins.read_bytes().startswith(HEADER.encode()):
+        pins.write_text(HEADER + "\n".join([*requirements(bundle), *SERVER_REQUIREMENTS, ""]))
     return output.with_suffix(".properties")

@@ -1,9 +1,12 @@
 import shutil
 import socket
+import tomllib
 import zipfile
+from importlib.metadata import version
 
 import pytest
 from click.testing import CliRunner
+from packaging.requirements import Requirement
 
 from ait_diffusion.cli.package import command
 from ait_diffusion.handlers.torchserve import archive
@@ -11,6 +14,7 @@ from ait_diffusion.handlers.torchserve.launch import TorchServe
 from ait_diffusion.handlers.triton_server import repository
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError, BundleError, RequestError
+from tests.support.commands import ROOT
 from tests.support.servers import failed_serve
 
 
@@ -23,6 +27,7 @@ def test_the_archive_holds_the_bundle_and_the_runtime_but_no_compiler(bundle, tm
         "art.mar",
         "art.properties",
         "art.log4j2.properties",
+        "art.requirements.txt",
     }
     names = set(zipfile.ZipFile(tmp_path / "art.mar").namelist())
     assert {
@@ -40,6 +45,27 @@ def test_packaging_again_keeps_the_operators_configuration(bundle, tmp_path):
     archive.package(bundle, tmp_path / "sd.mar", "other")
     assert config.read_text() == "edited"
     assert archive.check_archive(tmp_path / "sd.mar") == "other"
+
+
+def test_the_requirements_pin_what_the_archive_needs_and_follow_it(bundle, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = tmp_path / "sd.v2.requirements.txt"
+    archive.package(bundle, tmp_path / "sd.v2.mar")
+    lines = [line.partition("#")[0] for line in pins.read_text().splitlines()[1:]]
+    listed = {each.name: each.specifier for each in map(Requirement, lines)}
+    assert listed.keys() == {Requirement(text).name for text in project["dependencies"]} | {
+        "torchserve",
+        "pyyaml",
+    }
+    assert all(specifier.contains(version(name), prereleases=True) for name, specifier in listed.items())
+    assert set(archive.SERVER_REQUIREMENTS) <= set(project["optional-dependencies"]["serve"])
+
+    rebuilt = Bundle(bundle.path, bundle.manifest.model_copy(update={"versions": {"torch": "2.11.0+cu128"}}))
+    archive.package(rebuilt, tmp_path / "sd.v2.mar")
+    assert "\ntorch==2.11.0  # the build +cu128\n" in pins.read_text()
+    pins.write_text("the operator's own")
+    archive.package(bundle, tmp_path / "sd.v2.mar")
+    assert pins.read_text() == "the operator's own"
 
 
 def test_a_damaged_bundle_is_not_packaged(bundle, tmp_path):
