@@ -2,8 +2,8 @@
 PYTHON = python3
 MODEL = demo
 ifeq ($(origin MODEL),file)
-NOTE = @echo 'note: that is from demo, a toy that draws only shapes such as "a red circle on blue".' \
-	'For real pictures: make run MODEL=sd-v1-5' >&2
+NOTE = @echo 'note: the model is demo, a toy that draws only shapes such as "a red circle on blue".' \
+	'For real pictures: make $@ MODEL=sd-v1-5' >&2
 endif
 PROMPT = a red circle on blue
 
@@ -23,13 +23,18 @@ TORCH_TESTS = tests/compile/backends/inductor tests/compile/kernels tests/compil
 	tests/compile/checkpoint/test_hub.py tests/compile/graph/test_rewrites.py tests/runtime/test_pipeline.py \
 	tests/runtime/sampling/test_schedulers.py tests/runtime/adapters/test_weight_files.py
 
-.PHONY: run test test-slow test-all test-torch lint
+.PHONY: run serve test test-slow test-all test-torch lint
 .NOTPARALLEL:
 
 run: .venv/.run
 	@bundle=$$($(BIN)/ait-diffusion compile --model="$$MODEL") && \
 	$(BIN)/ait-diffusion generate --bundle="$$bundle" -- "$$PROMPT"
 	$(NOTE)
+
+serve: .venv/.run
+	$(NOTE)
+	@bundle=$$($(BIN)/ait-diffusion compile --model="$$MODEL") && \
+	exec $(BIN)/ait-diffusion serve --server=http --bundle="$$bundle"
 
 test: .venv/.test
 	$(BIN)/python -m pytest
