@@ -6,22 +6,21 @@ import zlib
 
 from PIL import Image
 
-from ait_diffusion.handlers.protocol import ServedOptions
 from ait_diffusion.runtime.parameters import KEY, save_png
 
 QUALITY = 90
 
 
-def encode_image(image: Image.Image, options: ServedOptions) -> bytes:
+def encode_image(image: Image.Image, file_format: str, store_prompt: bool = False) -> bytes:
     """Only a PNG stores the parameters."""
     file = io.BytesIO()
-    if options.output_format == "png":
-        if KEY in image.info and not options.store_prompt:
+    if file_format == "png":
+        if KEY in image.info and not store_prompt:
             image.info[KEY] = _without_prompts(image.info[KEY])
         # On images with grain, searching for repeats takes half as long again and finds none.
         save_png(image, file, compress_level=1, compress_type=zlib.Z_RLE)
     else:
-        image.save(file, options.output_format, quality=QUALITY)
+        image.save(file, file_format, quality=QUALITY)
     return file.getvalue()
 
 

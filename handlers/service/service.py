@@ -7,6 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -20,15 +21,16 @@ from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.encoding import encode_image
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
-from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, RequestError
+from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
 from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
 from ait_diffusion.runtime.sampling.image_files import count_pixels
-from ait_diffusion.runtime.sampling.preview import Previewer
+from ait_diffusion.runtime.sampling.preview import preview
+from ait_diffusion.runtime.sampling.request import Job
 
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
 READERS, ENCODERS = 4, 4
 LARGE_UPLOAD_PIXELS = 4096 * 4096  # decoding more takes seconds and up to gigabytes, so one goes at a time
-PREVIEW_SECONDS = 0.1
+PREVIEW_SECONDS, PREVIEW_SHARE = 0.1, 0.1  # the least time between two, and the most of the device's time
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class _Request:
     arrived: float | None  # None once its first step has begun
     steps: int = 0
     step: int = 0
-    previewed: float = 0.0
+    preview_due: float = 0.0
     warnings: list[str] = field(default_factory=list)
     results: dict[int, tuple[bytes, int, bool]] = field(default_factory=dict)
 
@@ -64,7 +66,6 @@ class Service:
         self._steps: Counter[int] = Counter()  # by batch size, since they were last recorded
         self._closed = False
         self._batcher = BatchScheduler(self.manifest.max_batch)
-        self._previewer = Previewer(pipe)
         self._events: deque[Event] = deque()
         self._readers = ThreadPoolExecutor(READERS, "ait-read", self._use_threads, (1,))
         self._large_reader = ThreadPoolExecutor(1, "ait-read-large", self._use_threads, (1,))
@@ -191,19 +192,20 @@ class Service:
                 request.arrived = None
             own = [entry for entry in batch if entry.ticket is ticket]
             request.step += len(own)
-            ticket.advance(request.step, request.steps, self._preview(request, own[0]))
+            ticket.advance(request.step, request.steps, self._preview(request, own[0].job))
         while len(self._events) > STEPS_AHEAD:
             self._events.popleft().synchronize()
 
-    def _preview(self, request: _Request, entry: QueuedImage) -> bytes | None:
-        if not request.options.previews or time.monotonic() - request.previewed < PREVIEW_SECONDS:
+    def _preview(self, request: _Request, job: Job) -> bytes | None:
+        """Streams share one allowance of the device's time, so more of them get fewer previews each."""
+        if not request.options.previews or (start := time.monotonic()) < request.preview_due:
             return None
-        request.previewed = time.monotonic()
-        try:
-            return self._previewer.jpeg(entry.job)
-        except Exception as error:  # the rest of the batch has had its step
-            self._fail([entry.ticket], error)
-            return None
+        jpeg = None
+        with suppress(DeviceMemoryError, ModuleError):  # the finished image may still decode
+            jpeg = encode_image(preview(self._pipe, job), "jpeg")
+        end, streams = time.monotonic(), sum(r.options.previews for r in list(self._requests.values()))
+        request.preview_due = end + max(PREVIEW_SECONDS, (end - start) * streams / PREVIEW_SHARE)
+        return jpeg
 
     def _decode(self, entry: QueuedImage) -> None:
         start = time.monotonic()
@@ -219,7 +221,7 @@ class Service:
             return
         try:
             start, count = time.monotonic(), request.options.num_images_per_prompt
-            file = encode_image(result.image, request.options)
+            file = encode_image(result.image, request.options.output_format, request.options.store_prompt)
             for stage, seconds in {**times, "encode": time.monotonic() - start}.items():
                 self._record(metrics.STAGE_SECONDS, stage, seconds)
             self._record(metrics.IMAGES, str(result.flagged).lower(), 1)

@@ -27,7 +27,7 @@ from ait_diffusion.runtime.bundle.manifest import Manifest
 from ait_diffusion.runtime.errors import AitDiffusionError
 
 INSTALL = "pip install '.[serve]' in the ait-diffusion checkout"
-STOP_SECONDS = 10
+STOP_SECONDS = 2  # then it is killed; it finishes no request in any case
 
 
 def java_environment() -> dict[str, str]:

@@ -133,6 +133,7 @@ def test_the_old_bundle_goes_on_if_the_new_one_does_not_load(server):
     until(lambda: len(workers(server)) == 2)
 
 
+@pytest.mark.slow
 def test_health_is_false_while_a_killed_worker_is_replaced_and_requests_wait_for_it(server, expected):
     with streaming(server, ENDLESS) as lines:
         for worker in workers(server):

@@ -20,7 +20,7 @@ from ait_diffusion.handlers.service.gpu_claim import SHARE, GpuClaim
 from ait_diffusion.handlers.service.service import Service
 from ait_diffusion.handlers.service.supervisor import Supervisor
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
-from ait_diffusion.runtime.sampling.preview import Previewer
+from ait_diffusion.runtime.sampling.preview import preview
 from tests.support.servers import ENDLESS, PATIENCE, QUICK, assert_same, huge_image, pixels, until
 
 
@@ -215,13 +215,20 @@ def test_a_supervisor_holds_a_bounded_queue_while_it_has_no_worker_and_answers_a
     assert all(isinstance(t.exception(0), BusyError) for t in [*tickets[24:], supervisor.submit(options)])
 
 
-def test_a_bundle_with_a_safety_checker_previews_only_a_blur(local, monkeypatch):
-    previewer, (job,) = Previewer(local), local.start(ServedOptions.parse(QUICK))
+@pytest.mark.parametrize(
+    ("size", "shown"), [((256, 192), (128, 96)), ((256, 72), (224, 64)), ((64, 72), (64, 72))]
+)
+def test_a_preview_is_small_passes_the_safety_checker_and_leaves_its_job_alone(
+    local, monkeypatch, size, shown
+):
+    monkeypatch.setattr("ait_diffusion.runtime.sampling.preview.SIDE", 128)
+    (job,) = local.start(ServedOptions.parse({**QUICK, "width": size[0], "height": size[1]}))
     local.step([job])
-    monkeypatch.setattr("ait_diffusion.runtime.sampling.preview.UNCHECKED_SIDE", 4)
-    assert pixels(previewer.jpeg(job)).shape[0] == len(job.latents) > 4
-    monkeypatch.setattr(local.bundle.manifest, "safety_checker", True)
-    assert pixels(previewer.jpeg(job)).shape == (4, 4, 3)
+    latents, image = job.latents.clone(), preview(local, job)
+    assert image.size == shown and pixels(image).any()
+    assert job.step == 1 and job.latents.equal(latents)
+    monkeypatch.setattr(local, "_is_flagged", lambda _: True)
+    assert not pixels(preview(local, job)).any()
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

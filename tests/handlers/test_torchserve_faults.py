@@ -29,6 +29,7 @@ from tests.support.servers import (
     descendants,
     metric,
     post,
+    send_without_waiting,
     start_cli,
     until,
 )
@@ -59,12 +60,20 @@ def test_the_largest_reply_arrives(server):
     assert reply.json()["seeds"] == list(range(NOISE, NOISE + 64))
 
 
+def test_abandoned_requests_lock_out_no_small_one(server):
+    """This front end never says that their clients have left. The next test ends the one that is admitted."""
+    for _ in range(64):
+        send_without_waiting(server, ENDLESS).close()
+    until(lambda: metric(server.metrics_url, "ait_errors_total", 'kind="busy"') == 63)
+    assert post(server, QUICK).status_code == 200
+
+
 def test_a_sticky_fault_fails_what_is_in_flight_and_the_next_request_succeeds(server, expected):
     before = server.manage().json()[0]["workers"][0]["pid"]
     with ThreadPoolExecutor() as pool:
-        until(lambda: metric(server.metrics_url, "ait_requests_in_flight") == 0)
-        bystander = pool.submit(post, server, ENDLESS)
-        until(lambda: metric(server.metrics_url, "ait_requests_in_flight") == 1)
+        held = metric(server.metrics_url, "ait_requests_in_flight")
+        bystander = pool.submit(post, server, {**ENDLESS, "num_images_per_prompt": 8})
+        until(lambda: metric(server.metrics_url, "ait_requests_in_flight") > held)
         replies = [post(server, {**QUICK, "seed": STICKY}), bystander.result()]
     for reply in replies:
         assert reply.status_code == 503 and "illegal memory access" in reply.json()["error"]["message"]
@@ -84,15 +93,17 @@ def test_an_idle_worker_does_not_stall_a_busy_one(server, mixed, expected):
         ] * 2 * len(mixed)
 
 
-def test_mixed_load_with_a_worker_killed(bundle, tmp_path):
+@pytest.mark.parametrize(
+    "options", ["--server torchserve --requests 120", "--server http --requests 200 --reload"]
+)
+def test_mixed_load_with_a_worker_killed(bundle, tmp_path, options):
     command = [
         sys.executable,
         ROOT / "scripts/serve_soak.py",
         "--bundle",
         bundle.path,
-        "--requests",
-        "120",
         "--kill",
+        *options.split(),
     ]
     environment = {**os.environ, "AIT_DIFFUSION_HOME": str(tmp_path)}
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, timeout=2 * PATIENCE)

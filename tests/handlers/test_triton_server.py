@@ -13,6 +13,7 @@ import sysconfig
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ from tests.support.servers import (
     alive,
     assert_same,
     descendants,
+    large_upload,
     metric,
     until,
 )
@@ -58,7 +60,7 @@ def triton(folder, numpy_1=True):
     }
     ports = dict(zip(("http", "grpc", "metrics"), free_ports(0, 3), strict=True))
     command = [home / "bin/tritonserver", f"--model-repository={folder / 'models'}"]
-    command += [f"--backend-directory={home / 'backends'}", "--exit-timeout-secs=5"]
+    command += [f"--backend-directory={home / 'backends'}", "--exit-timeout-secs=30"]
     for api, port in ports.items():
         command += [f"--{api}-address=127.0.0.1", f"--{api}-port={port}"]
     with (
@@ -87,8 +89,9 @@ def server(bundle, tmp_path_factory):
     with triton(folder) as server:
         until(ready)
         server.metrics = f"http://{server.metrics}/metrics"
-        yield server
         started = descendants(server.process.pid)
+        yield server
+        started += descendants(server.process.pid) if server.process.poll() is None else []
     until(lambda: not any(map(alive, started)))
 
 
@@ -98,6 +101,8 @@ def inputs(values, api=grpc):
         dtype = (
             object
             if isinstance(value, str)
+            else bool
+            if isinstance(value, bool)
             else float
             if name in ("guidance_scale", "strength")
             else np.int64
@@ -138,6 +143,7 @@ def test_requests_are_batched_and_fail_one_by_one(server, mixed, expected):
         assert result.as_numpy("seeds")[0] == values["seed"] and not result.as_numpy("flagged").any()
     size, missing, late, unknown = results[len(mixed) :]
     assert size.status() == "StatusCode.INVALID_ARGUMENT" and "8000" in size.message()
+    assert "/" not in size.message()
     assert "prompt (STRING)" in missing.message() and "guidance_scale (FP64)" in missing.message()
     assert late.status() == "StatusCode.INTERNAL" and "non-finite" in late.message()
     assert "input0" in unknown.message()
@@ -169,6 +175,24 @@ def test_a_short_request_passes_a_long_one_which_can_be_cancelled(server):
     assert metric(server.metrics, "ait_requests_in_flight") == 0
 
 
+def test_formats_previews_and_leaving_the_prompt_out(server):
+    assert b"circle" not in infer(server, {**QUICK, "store_prompt": False}).as_numpy("images")[0]
+    with stream(server, {**QUICK, "scheduler": "ddim", "previews": True, "output_format": "webp"}) as answer:
+        first, *_, result = (answer() for _ in range(4))
+    assert first.as_numpy("preview")[0].startswith(b"\xff\xd8") and b"WEBP" in result.as_numpy("images")[0]
+
+
+def test_large_requests_and_uploads_are_refused_as_unavailable_while_a_small_one_passes(server):
+    with stream(server, ENDLESS) as answer, ThreadPoolExecutor(24) as pool:
+        answer()
+        large = list(pool.map(partial(infer, server), [ENDLESS] * 64))
+        uploads = pool.map(partial(infer, server), [large_upload()] * 24)
+        assert len(infer(server, QUICK).as_numpy("images")) == 1
+        refused = [result for result in uploads if isinstance(result, Exception)]
+    assert len(refused) < 24 and {error.status() for error in large + refused} == {"StatusCode.UNAVAILABLE"}
+    until(lambda: metric(server.metrics, "ait_requests_in_flight") == 0)
+
+
 @pytest.mark.parametrize("fault", ["illegal memory access", "ended with status -9"])
 def test_a_lost_worker_fails_what_is_in_flight_and_the_next_request_succeeds(server, expected, fault):
     with stream(server, ENDLESS) as answer:
@@ -181,6 +205,17 @@ def test_a_lost_worker_fails_what_is_in_flight_and_the_next_request_succeeds(ser
             pass
         assert fault in last.message()
     assert_same(list(infer(server, QUICK).as_numpy("images")), expected(QUICK))
+
+
+def test_sigterm_finishes_open_requests(server, expected):
+    """The last test of this server."""
+    values = {**QUICK, "num_inference_steps": 100}
+    with ThreadPoolExecutor() as pool:
+        open_request = pool.submit(infer, server, values)
+        until(lambda: metric(server.metrics, "ait_requests_in_flight") == 1)
+        server.process.terminate()
+    assert_same(list(open_request.result().as_numpy("images")), expected(values))
+    assert server.process.wait(PATIENCE) == 0
 
 
 def test_a_broken_repository_stops_the_server_with_the_name_of_the_file(bundle, tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -94,6 +95,15 @@ def streaming(server, values):
         yield map(json.loads, reply.iter_lines())
 
 
+def send_without_waiting(server, values):
+    url, body = httpx.URL(server.url), json.dumps(values)
+    headers = {**server.headers, "Host": url.host, "Content-Length": len(body)}
+    lines = [f"POST {url.path} HTTP/1.1", *(f"{name}: {text}" for name, text in headers.items()), "", body]
+    connection = socket.create_connection((url.host, url.port))
+    connection.sendall("\r\n".join(lines).encode())
+    return connection
+
+
 def encoded(image, kind="PNG"):
     image.save(file := io.BytesIO(), kind)
     return file.getvalue()
@@ -109,7 +119,7 @@ def large_upload():
 @cache
 def huge_image():
     """A request with a small file that takes seconds to decode."""
-    return {**QUICK, "image": base64.b64encode(encoded(Image.new("RGBA", (8192, 8192), "#f008"))).decode()}
+    return {**QUICK, "image": base64.b64encode(encoded(Image.new("RGB", (8192, 8192), "red"))).decode()}
 
 
 def metric(url, name, label="", headers=None):
