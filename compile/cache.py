@@ -69,10 +69,14 @@ def use_compiler_folder() -> None:
 @contextmanager
 def locked(*, alone: bool = False) -> Iterator[None]:
     """Builds share this lock. Clearing holds it `alone`, and gets a BlockingIOError while one runs."""
-    paths.cache().mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for folder in (paths.cache(), compiler_folder()):  # Another build may share either without the other.
-            file = stack.enter_context((folder / LOCK).open("a+"))
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context((folder / LOCK).open("a+"))
+            except OSError as error:
+                fix = "choose another folder with AIT_DIFFUSION_HOME or TMPDIR"
+                raise BuildError(f"cannot write {folder}", cause=str(error), fix=fix) from None
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
         yield
 

@@ -56,7 +56,7 @@ KINDS = {
     "configs": Kind(paths.cache, rf"configs/{KEY}/.+", "configurations for single files"),
     "compilers": Kind(cache.compiler_folder, rf"(?!{cache.LOCK}).+", "precompiled headers, and other files"),
     "logs": Kind(paths.logs, rf"[^/]+/{STEP}\.log", "each model's last build"),
-    "unfinished": Kind(paths.bundles, r"\.[^/]+\.ait-diffusion-stage-\w{8}/.+", "left by killed builds"),
+    "unfinished": Kind(paths.bundles, r"\.[^/]+\.ait-diffusion-stage-\w{8}/.+", "half-written bundles"),
 }
 
 

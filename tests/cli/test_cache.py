@@ -104,3 +104,9 @@ def test_nothing_is_cleared_under_a_build_that_shares_either_folder(home, tmp_pa
         assert refused.exit_code == 1 and "a build is running" in refused.stderr
         assert run("--json").stdout == shown
     assert run("--clear").exit_code == 0 and run("--json").stdout != shown
+
+
+def test_a_home_that_cannot_be_written_is_named(monkeypatch):
+    monkeypatch.setenv("AIT_DIFFUSION_HOME", "/dev/null/home")
+    message = run("--clear").stderr
+    assert "cannot write /dev/null/home/cache" in message and "AIT_DIFFUSION_HOME" in message
