@@ -68,10 +68,12 @@ def payload(bundle: Bundle) -> dict[str, Path | str]:
 def requirements(bundle: Bundle) -> list[str]:
     """The package's dependencies at the versions installed here, and the torch that built the bundle."""
     needed = [line for line in metadata.requires("ait-diffusion") or [] if "extra ==" not in line]
-    versions = {name: metadata.version(name) for name in (re.split(r"[^\w.-]", line)[0] for line in needed)}
-    versions["torch"] = bundle.manifest.versions["torch"]
+    names = [re.split(r"[^\w.-]", line)[0] for line in needed]
+    lines = {name: f"{name}=={metadata.version(name)}" for name in names}
+    lines["torch"] = f"torch=={bundle.manifest.versions['torch']}"
+    lines["cuda-bindings"] = "cuda-bindings"  # A CUDA build of torch chooses its version.
     # PyPI has no version with a label such as +cu130, so pip would refuse it.
-    return [f"{name}=={version.replace('+', '  # the build +')}" for name, version in versions.items()]
+    return [line.replace("+", "  # the build +") for line in lines.values()]
 
 
 def write_folder(files: Files, folder: Path) -> None:
