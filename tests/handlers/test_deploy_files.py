@@ -6,6 +6,7 @@ import re
 import yaml
 
 from ait_diffusion.cli import serve
+from ait_diffusion.handlers.http.app import create_app
 from tests.support.commands import ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -32,3 +33,10 @@ def test_the_service_reaches_the_port_that_serve_opens():
 def test_the_grace_period_outlasts_the_drain():
     _, pause = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
     assert POD["terminationGracePeriodSeconds"] > int(pause) + serve_options()["drain_seconds"]
+
+
+def test_the_probes_ask_for_routes_that_need_no_key():
+    routes = create_app({}, recorder=None, key="secret").openapi()["paths"]
+    assert "security" in routes["/models"]["get"]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert "security" not in routes[CONTAINER[probe]["httpGet"]["path"]]["get"]
