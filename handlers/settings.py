@@ -6,6 +6,7 @@ from ait_diffusion.handlers.ports import LOOPBACK
 
 API_KEY = "AIT_DIFFUSION_API_KEY"
 DRAIN_SECONDS = 25  # within the 30 that Kubernetes waits by default
+FLUSH_SECONDS = 2  # after the drain, for the last replies to leave
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ Prints a JSON report, and exits with status 1 if a reply was wrong, or missing f
 
 import base64
 import io
+import itertools
 import json
 import random
 import re
@@ -108,19 +109,21 @@ def main(
     replies: list[tuple[int, int, bytes, float]] = []
     memory: list[int] = []
     killed = reloaded = float("inf")
+    counter = itertools.count(1)
     server = stack.enter_context(local_server(kind, bundle))
     worker = workers()[0]
 
     def note(index: int, status: int, body: bytes) -> None:
         nonlocal killed, reloaded, worker
         replies.append((index, status, body, time.monotonic()))
-        if kill and index == count // 4:
+        answered = next(counter)
+        if kill and answered == count // 4:
             killed = time.monotonic()
             worker.kill()
-        elif reload and index == count // 2 and isinstance(server, HttpServer):
+        elif reload and answered == count // 2 and isinstance(server, HttpServer):
             reloaded, worker = time.monotonic(), workers()[0]
             server.reload()
-        elif not (kill or reload) and (index + 1) % (count // 10) == 0:
+        elif not (kill or reload) and answered % (count // 10) == 0:
             memory.append(worker.memory_info().rss // 2**20)
 
     key = server.settings.key

@@ -13,10 +13,9 @@ from ait_diffusion.handlers.http.app import create_app
 from ait_diffusion.handlers.http.prometheus import Prometheus
 from ait_diffusion.handlers.service.model import Model
 from ait_diffusion.handlers.service.reloading import ReloadingModel
-from ait_diffusion.handlers.settings import Settings
+from ait_diffusion.handlers.settings import FLUSH_SECONDS, Settings
 from ait_diffusion.runtime.errors import AitDiffusionError
 
-FLUSH_SECONDS = 2  # after the drain, for the last replies to leave
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, which must be the one to hang up
 
 

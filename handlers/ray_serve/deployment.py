@@ -1,6 +1,7 @@
 """The Ray Serve adapter: one replica per GPU, scaled by the requests that are waiting."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ait_diffusion.handlers.packaging import check_name
 from ait_diffusion.handlers.ports import LOOPBACK
 from ait_diffusion.handlers.service.admission import MAX_REQUESTS
 from ait_diffusion.handlers.service.reloading import ReloadingModel
-from ait_diffusion.handlers.settings import API_KEY, DRAIN_SECONDS
+from ait_diffusion.handlers.settings import API_KEY, DRAIN_SECONDS, FLUSH_SECONDS
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import AitDiffusionError
 
@@ -63,12 +64,21 @@ class Replica:
         for model in self._models.values():
             model.reload()
 
+    def close_after(self, seconds: float) -> None:
+        """Requests that are still open then get a 503. When Ray's own time is up, it just hangs up."""
+        timer = threading.Timer(seconds, self._close)
+        timer.daemon = True
+        timer.start()
+
     def check_health(self) -> None:
         for model in self._models.values():
             if model.current.fault:
                 raise model.current.fault
 
     def __del__(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
         for model in self._models.values():
             model.close()
 
@@ -99,7 +109,7 @@ def build(arguments: Arguments) -> Any:
         max_ongoing_requests=(len(bundles) + 1) * MAX_REQUESTS,
         max_queued_requests=MAX_REQUESTS,
         max_constructor_retry_count=1,
-        graceful_shutdown_timeout_s=arguments.drain_seconds,
+        graceful_shutdown_timeout_s=arguments.drain_seconds + FLUSH_SECONDS,
         autoscaling_config={
             "min_replicas": arguments.min_replicas,
             "max_replicas": max(arguments.min_replicas, arguments.max_replicas),

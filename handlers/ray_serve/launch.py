@@ -88,7 +88,7 @@ class RayServe:
                 trace = serve.status().applications[self.name].deployments[self.name].message
                 message = re.split(r"(?m)^ait_diffusion\.runtime\.errors\.\w+: ", trace)[-1].strip()
                 raise AitDiffusionError(f"a worker could not start: {message}") from None
-            stack.callback(serve.delete, self.name)  # drains; `shutdown` alone would stop the proxy at once
+            stack.callback(self._drain)
             self._stack = stack.pop_all()
         return self
 
@@ -100,3 +100,10 @@ class RayServe:
 
     def check(self) -> None:
         """Nothing to do: Ray replaces a replica that stops."""
+
+    def _drain(self) -> None:
+        """`serve.shutdown` alone would stop the proxy at once, and the open requests with it."""
+        from ray import serve
+
+        self._handle.broadcast("close_after", self.settings.drain_seconds).results(return_exceptions=True)
+        serve.delete(self.name)

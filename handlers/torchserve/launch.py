@@ -19,6 +19,7 @@ import psutil
 
 from ait_diffusion.handlers.packaging import check_name, write_folder
 from ait_diffusion.handlers.ports import LOOPBACK, free_ports
+from ait_diffusion.handlers.protocol import MAX_BODY_BYTES
 from ait_diffusion.handlers.settings import API_KEY
 from ait_diffusion.handlers.torchserve import archive, entry
 from ait_diffusion.runtime import paths
@@ -56,12 +57,12 @@ class TorchServe:
         *,
         private: bool = False,
     ) -> None:
-        """`private` leaves `port` to a server in front, and takes any other for inference."""
+        """`private` is for a server in front, which listens on `port` and limits what is sent on."""
         if not importlib.util.find_spec("ts"):
             raise AitDiffusionError("TorchServe is not installed", fix=INSTALL)
         packaged = "sd" if isinstance(model, Bundle) else archive.check_archive(model)
         self.name = check_name(name or packaged)
-        self._model, self._auth = model, auth
+        self._model, self._auth, self._private = model, auth, private
         self.manifest = model.manifest if isinstance(model, Bundle) else _packaged_manifest(model)
         self._ports = free_ports(port, 3)
         self.log = paths.logs() / f"torchserve-{self._ports[0]}.log"
@@ -115,6 +116,8 @@ class TorchServe:
             (self.folder / model).symlink_to(self._model.resolve())
         inference, management, metrics = self._ports
         config = archive.server_files("server", model, (inference, management, metrics))
+        if self._private:
+            config["server.properties"] += f"max_request_size={MAX_BODY_BYTES}\njob_queue_size=1024\n"
         write_folder(config, self.folder)
 
         environment = {**os.environ, **java_environment(), entry.ERROR_FILE: str(self.folder / "error")}

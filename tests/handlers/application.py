@@ -114,8 +114,9 @@ class Application:
         assert post(server, QUICK, params={"prompt": "secret"}).status_code == 400
         assert get(server, "/last%0Aline").status_code == 404
 
-        def logs():
-            return "".join(log.read_text() for log in server.logs)
+        def logs():  # Ray has a folder of them
+            files = [server.stderr, server.log, *server.log.glob("worker-*"), *server.log.glob("serve/*")]
+            return "".join(file.read_text() for file in files if file.is_file())
 
         until(lambda: " GET /last%0Aline 404 " in logs())
         assert f" POST {httpx.URL(server.url).path} 200 " in logs()

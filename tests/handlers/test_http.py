@@ -45,7 +45,7 @@ def server(bundle, tmp_path_factory):
     set_default_width(other, 64)
     arguments = ["--bundle", f"first={bundle.path}", "--bundle", other, "--cors-origin", SITE, *DRAIN]
     with serving(home, "--server", "http", "--host", "127.0.0.2", *arguments) as server:
-        server.other, server.logs = other, [server.stderr]
+        server.other = other
         server.prefix, server.metrics_headers = "", server.headers
         yield server
 

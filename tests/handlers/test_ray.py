@@ -29,7 +29,6 @@ RAY_TOKEN = secrets.token_hex()  # Ray's own, which guards its ports and its met
 def server(bundle, tmp_path_factory):
     arguments = ["--server", "ray", "--bundle", bundle.path, "--replicas", 2, *DRAIN]
     with serving(tmp_path_factory.mktemp("ray"), *arguments, env={"RAY_AUTH_TOKEN": RAY_TOKEN}) as server:
-        server.logs = [*server.log.glob("worker-*.err"), *server.log.glob("serve/*.log")]
         server.prefix, server.metrics_headers = "ray_", {"Authorization": f"Bearer {RAY_TOKEN}"}
         yield server
 

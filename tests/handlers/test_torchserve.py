@@ -21,7 +21,7 @@ def server(bundle, tmp_path_factory):
     archive.package(bundle, folder / "art.mar")
     env = {"AIT_DIFFUSION_API_KEY": KEY, "JAVA_TOOL_OPTIONS": "-XX:MaxRAM=4g"}
     with serving(folder, "--mar", folder / "art.mar", *DRAIN, env=env) as server:
-        server.logs, server.prefix, server.metrics_headers = [server.log, server.stderr], "", server.headers
+        server.prefix, server.metrics_headers = "", server.headers
         yield server
 
 
