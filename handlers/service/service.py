@@ -16,20 +16,19 @@ import torch
 from ait_diffusion.handlers import metrics
 from ait_diffusion.handlers.protocol import MAX_PIXELS, Result, ServedOptions, Ticket
 from ait_diffusion.handlers.service import gpu_claim
-from ait_diffusion.handlers.service.admission import Admission, uploads
+from ait_diffusion.handlers.service.admission import Admission
 from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.encoding import encode_image
+from ait_diffusion.handlers.service.readers import Readers
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
 from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
-from ait_diffusion.runtime.sampling.image_files import count_pixels
 from ait_diffusion.runtime.sampling.preview import preview
 from ait_diffusion.runtime.sampling.request import Job
 
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
-READERS, ENCODERS = 4, 4
-LARGE_UPLOAD_PIXELS = 4096 * 4096  # decoding more takes seconds and up to gigabytes, so one goes at a time
+ENCODERS = 4
 PREVIEW_SECONDS, PREVIEW_SHARE = 0.1, 0.1  # the least time between two, and the most of the device's time
 
 log = logging.getLogger(__name__)
@@ -67,8 +66,7 @@ class Service:
         self._closed = False
         self._batcher = BatchScheduler(self.manifest.max_batch)
         self._events: deque[Event] = deque()
-        self._readers = ThreadPoolExecutor(READERS, "ait-read", self._use_threads, (1,))
-        self._large_reader = ThreadPoolExecutor(1, "ait-read-large", self._use_threads, (1,))
+        self._readers = Readers(self._read, lambda: self._use_threads(1))
         self._encoders = ThreadPoolExecutor(ENCODERS, "ait-encode")
         self._thread = threading.Thread(target=self._run, name="ait-step", daemon=True)
         self._thread.start()
@@ -115,7 +113,7 @@ class Service:
             elif self._admission.admit(ticket, options):
                 self._requests[ticket] = _Request(options, time.monotonic())
                 self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
-                self._readers.submit(self._read, ticket)
+                self._readers.submit(ticket, options)
         return ticket
 
     def close(self) -> None:
@@ -125,19 +123,16 @@ class Service:
             self._closed = True
             self._changed.notify()
         self._thread.join()
-        for pool in (self._readers, self._large_reader, self._encoders):
-            pool.shutdown()
+        self._readers.shutdown()
+        self._encoders.shutdown()
         self._pipe.close()
         self._use_threads(self._threads)
 
-    def _read(self, ticket: Ticket, may_be_large: bool = False) -> None:
+    def _read(self, ticket: Ticket) -> None:
         """Check a request, decode its files and plan its steps."""
         if (request := self._requests.get(ticket)) is None:
             return
         try:
-            if not may_be_large and sum(map(count_pixels, uploads(request.options))) > LARGE_UPLOAD_PIXELS:
-                self._large_reader.submit(self._read, ticket, True)
-                return
             jobs = self._pipe.start(request.options, max_pixels=MAX_PIXELS)
         except Exception as error:
             return self._fail([ticket], error)

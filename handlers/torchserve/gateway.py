@@ -106,6 +106,7 @@ def _relay(line: dict[str, Any], ticket: Ticket) -> None:
     if "step" in line:
         ticket.advance(line["step"], line["steps"], base64.b64decode(line.get("preview", "")))
     elif "images" in line:
-        ticket.end(Result(**line | {"images": list(map(base64.b64decode, line["images"]))}))
+        line["images"] = list(map(base64.b64decode, line["images"]))
+        ticket.end(Result(**line))
     elif "error" in line:
         ticket.end(protocol.error_of_kind(line["error"]["type"], line["error"]["message"]))

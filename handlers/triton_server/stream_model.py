@@ -66,8 +66,8 @@ class TritonPythonModel:
                 ticket.cancel()
             elif not forwarded and ticket.progress[0]:
                 (step, steps), preview = ticket.progress, ticket.take_preview()
-                outputs = {"step": [step], "steps": [steps], **({"preview": [preview]} if preview else {})}
-                sender.send(_response(outputs))
+                outputs = {"step": step, "steps": steps, "preview": preview}
+                sender.send(_response({name: [value] for name, value in outputs.items() if value}))
 
         def finish(outcome: Result | BaseException) -> None:
             if isinstance(outcome, Result):

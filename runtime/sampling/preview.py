@@ -15,13 +15,14 @@ def preview(pipe: Pipeline, job: Job) -> Image.Image:
     """Of a job that has taken a step. Its latents go through the VAE and the safety checker, scaled down."""
     manifest, (width, height) = pipe.bundle.manifest, job.request.size
     scale = min(1, max(SIDE / max(width, height), manifest.width.min / width, manifest.height.min / height))
-    size = [
+    rows, columns = (
         round(side * scale / extent.multiple) * extent.multiple // manifest.latents.vae_scale_factor
         for side, extent in ((height, manifest.height), (width, manifest.width))
-    ]
+    )
     finished = copy.copy(job)
     finished.step = job.steps
     with pipe.device.use():
         latents = job.latents * (1 if job.done else job.request.schedule.input_scales[job.step])
-        finished.latents = F.adaptive_avg_pool2d(latents.permute(2, 0, 1), size).permute(1, 2, 0).contiguous()
+        latents = F.adaptive_avg_pool2d(latents.permute(2, 0, 1), (rows, columns))
+        finished.latents = latents.permute(1, 2, 0).contiguous()
     return pipe.finish(finished).image

@@ -32,6 +32,7 @@ from tests.support.servers import (
     send_without_waiting,
     streaming,
     until,
+    workers,
 )
 
 DRAIN = ["--drain-seconds", 10]
@@ -218,6 +219,18 @@ class Application:
             while not huge.done():
                 answered += post(server, QUICK).status_code == 200
         assert huge.result().status_code == 200 and answered > 2
+
+    @pytest.mark.slow
+    def test_health_is_false_while_a_killed_worker_is_replaced_and_requests_wait(self, server, expected):
+        with streaming(server, ENDLESS) as lines:
+            for worker in workers(server):
+                worker.kill()
+            *_, last = lines
+        assert last["error"]["type"] == "device"
+        until(lambda: get(server, "/health").status_code == 503)
+        assert get(server, "/live").status_code == 200
+        assert_same([post(server, QUICK).content], expected(QUICK))
+        until(lambda: get(server, "/health").is_success)
 
     @pytest.mark.slow
     def test_sigterm_stops_admission_finishes_what_it_can_and_fails_the_rest(self, server, expected):

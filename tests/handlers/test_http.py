@@ -17,8 +17,6 @@ from tests.support.servers import (
     ENDLESS,
     QUICK,
     alive,
-    assert_same,
-    descendants,
     failed_serve,
     get,
     pixels,
@@ -26,6 +24,7 @@ from tests.support.servers import (
     serving,
     streaming,
     until,
+    workers,
 )
 
 SITE = "https://app.example"
@@ -48,10 +47,6 @@ def server(bundle, tmp_path_factory):
         server.other = other
         server.prefix, server.metrics_headers = "", server.headers
         yield server
-
-
-def workers(server):
-    return descendants(server.process.pid, "handlers.service.worker")
 
 
 def test_each_model_answers_to_its_name_on_the_given_host(server):
@@ -131,18 +126,6 @@ def test_the_old_bundle_goes_on_if_the_new_one_does_not_load(server):
     assert post(server, QUICK, "/predictions/other").status_code == 200
     assert get(server, "/health").status_code == 200
     until(lambda: len(workers(server)) == 2)
-
-
-@pytest.mark.slow
-def test_health_is_false_while_a_killed_worker_is_replaced_and_requests_wait_for_it(server, expected):
-    with streaming(server, ENDLESS) as lines:
-        for worker in workers(server):
-            worker.kill()
-        *_, last = lines
-    assert last["error"]["type"] == "device"
-    assert (get(server, "/health").status_code, get(server, "/live").status_code) == (503, 200)
-    assert_same([post(server, QUICK).content], expected(QUICK))
-    until(lambda: get(server, "/health").is_success)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tests.support.servers import (
     failed_serve,
     serving,
     until,
+    workers,
 )
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ def test_it_stays_on_loopback(server):
 
 
 def test_sighup_replaces_the_worker_of_every_replica_and_loses_no_request(server):
-    old = descendants(server.process.pid, "handlers.service.worker")
+    old = workers(server)
     server.process.send_signal(signal.SIGHUP)
 
     def replaced():
@@ -60,14 +61,14 @@ def test_serve_exits_with_one_message_when_a_replica_cannot_start(bundle, tmp_pa
 
 
 def test_killing_a_replica_under_load_loses_only_its_requests(server, expected):
-    workers = descendants(server.process.pid, "handlers.service.worker")
-    assert len(workers) == 2
+    old = workers(server)
+    assert len(old) == 2
     replies = {}
 
     def note(index, status, body):
         replies[index] = (status, body)
         if index == 10:
-            workers[0].parent().kill()
+            old[0].parent().kill()
 
     report = measure_server(
         server.url, [QUICK] * 80, concurrency=8, key=server.key, timeout=PATIENCE, on_reply=note
@@ -75,9 +76,7 @@ def test_killing_a_replica_under_load_loses_only_its_requests(server, expected):
     assert 0 not in report["statuses"] and report["statuses"][200] >= 80 - 8
     pictures = [body for status, body in replies.values() if status == 200]
     assert_same(pictures, expected(QUICK) * len(pictures))
-    until(
-        lambda: not alive(workers[0]) and len(descendants(server.process.pid, "handlers.service.worker")) == 2
-    )
+    until(lambda: not alive(old[0]) and len(workers(server)) == 2)
 
 
 class TestApplication(Application):

@@ -17,6 +17,7 @@ from ait_diffusion.handlers.service import admission
 from ait_diffusion.handlers.service import service as service_module
 from ait_diffusion.handlers.service.batcher import BatchScheduler, QueuedImage
 from ait_diffusion.handlers.service.gpu_claim import SHARE, GpuClaim
+from ait_diffusion.handlers.service.readers import MAX_LARGE
 from ait_diffusion.handlers.service.service import Service
 from ait_diffusion.handlers.service.supervisor import Supervisor
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
@@ -180,13 +181,14 @@ def test_huge_images_are_read_one_at_a_time_while_other_requests_go_on(watched, 
 
     watched.before_start = hold
     options = ServedOptions.parse({**huge_image(), "prompt": "huge"})
-    huge = [watched.service.submit(options) for _ in range(2 * service_module.READERS)]
+    huge = [watched.service.submit(options) for _ in range(MAX_LARGE + 1)]
     try:
         assert [type(outcome) for outcome in watched.run(QUICK, mixed[-1])] == [Result, Result]
+        until(lambda: reading and any(ticket.done() for ticket in huge))
         assert len(reading) == 1
     finally:
         release.set()
-    assert {str(ticket.exception(PATIENCE)) for ticket in huge} == {"not read"}
+    assert Counter(type(t.exception(PATIENCE)) for t in huge) == {RequestError: MAX_LARGE, BusyError: 1}
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

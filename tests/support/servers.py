@@ -139,6 +139,12 @@ def descendants(pid, word=""):
     return found
 
 
+def workers(server):
+    return descendants(server.process.pid, "service.worker") or descendants(
+        server.process.pid, "service_worker"
+    )
+
+
 def alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
