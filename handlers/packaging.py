@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import ait_diffusion
@@ -62,6 +63,17 @@ def payload(bundle: Bundle) -> dict[str, Path | str]:
         **{f"ait_diffusion/{path.relative_to(package)}": path for path in sources},
         **{f"bundle/{name}": bundle.path / name for name in [MANIFEST, *bundle.manifest.files]},
     }
+
+
+def requirements(bundle: Bundle) -> list[str]:
+    """The package's dependencies at the versions installed here, and the torch that built the bundle."""
+    needed = [line for line in metadata.requires("ait-diffusion") or [] if "extra ==" not in line]
+    names = [re.split(r"[^\w.-]", line)[0] for line in needed]
+    lines = {name: f"{name}=={metadata.version(name)}" for name in names}
+    lines["torch"] = f"torch=={bundle.manifest.versions['torch']}"
+    lines["cuda-bindings"] = "cuda-bindings"  # A CUDA build of torch chooses its version.
+    # PyPI has no version with a label such as +cu130, so pip would refuse it.
+    return [line.replace("+", "  # the build +") for line in lines.values()]
 
 
 def write_folder(files: Files, folder: Path) -> None:
