@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ait_diffusion.cli.compile import command
+from ait_diffusion.compile import cache
 from ait_diffusion.compile.build import build
 from ait_diffusion.compile.in_memory.checks import check_pipeline
 from ait_diffusion.compile.in_memory.export import export, ip_processors, networks_of
@@ -25,6 +26,7 @@ from ait_diffusion.runtime.errors import RequestError
 from ait_diffusion.runtime.pipeline import Pipeline
 
 
+@cache.locked()  # From before the export, which is in the cache too.
 def compile_pipeline(model: Any, **options: Any) -> Pipeline:
     """Build a bundle, unless it is up to date, and load it.
 

@@ -33,6 +33,7 @@ from ait_diffusion.runtime.sampling.schedule import StepOptions, plan
 PROCESS_BYTES = 1 << 30  # What torch, diffusers and a compiler take before any weights.
 
 
+@cache.locked()
 def build(settings: Settings, progress: Progress) -> Bundle:
     if settings.out:
         check_destination(settings.out)

@@ -76,7 +76,7 @@ def _measure(
         raise_failures(report)
         return report
 
-    pipe, device = runner.pipe, runner.pipe.device.torch_device
+    pipe, device = runner.pipe, runner.pipe.device
     options = case_options(case, pipe.bundle.manifest)
     body, replies = as_json(options), []
     # Each side's first call is not timed. Their images are compared instead.

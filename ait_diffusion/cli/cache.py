@@ -48,12 +48,15 @@ class Kind(NamedTuple):
 
 
 KEY = "[0-9a-f]{32}"
-STEP = "(clip|clip_2|control|unet|vae|vae_encoder|picture)(-library|-no-pdl)?"
+STEP = r"(clip|control|controlnet|unet|vae|vae_encoder|picture)(_\d)?(-library|-no-pdl)?"
 KINDS = {
     "modules": Kind(paths.cache, rf"modules/{KEY}\.(so|json)", "built modules"),
     "tuning": Kind(paths.cache, rf"autotune/{KEY}/{KEY}", "the kernels that were fastest"),
     "objects": Kind(paths.cache, r"aitemplate/\w+-[0-9a-f]{16}\.(o|lock)", "AITemplate's compiled kernels"),
     "configs": Kind(paths.cache, rf"configs/{KEY}/.+", "configurations for single files"),
+    "pipelines": Kind(
+        paths.cache, r"pipelines/([^/]+-[0-9a-f]{12}|\.writing-\w{8})/.+", "weights from compile_pipeline"
+    ),
     "compilers": Kind(cache.compiler_folder, rf"(?!{cache.LOCK}).+", "precompiled headers, and other files"),
     "logs": Kind(paths.logs, rf"[^/]+/{STEP}\.log", "each model's last build"),
     "unfinished": Kind(paths.bundles, r"\.[^/]+\.ait-diffusion-stage-\w{8}/.+", "half-written bundles"),

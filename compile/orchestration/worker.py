@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ait_diffusion.compile import cache
 from ait_diffusion.compile.orchestration.diagnostics import explain
 from ait_diffusion.compile.orchestration.progress import Report
 from ait_diffusion.runtime.errors import AitDiffusionError, BuildError, CheckpointError
@@ -133,6 +134,7 @@ def _serve() -> None:
         print(f"--- {stage}", flush=True)
 
     try:
+        cache.use_compiler_folder()  # Before unpickling imports torch.
         function, args = pickle.load(sys.stdin.buffer)
         threading.Thread(target=die_with_parent, daemon=True).start()
         send("result", function(*args, report))

@@ -46,7 +46,8 @@ class Admission:
         """True, or end the ticket with the reason."""
         width, height = self._native
         area = max((options.width or width) * (options.height or height) / (width * height), 1)
-        steps = (options.num_inference_steps or USUAL_STEPS) * options.num_images_per_prompt * area
+        count = len(options.timesteps or options.sigmas or ()) or options.num_inference_steps or USUAL_STEPS
+        steps = count * options.num_images_per_prompt * area
         load = _Load(steps, sum(map(len, uploads(options))))
         with self._changed:
             if not (refusal := self._refusal(load)):

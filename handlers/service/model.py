@@ -28,7 +28,8 @@ def describe_model(manifest: Manifest) -> dict[str, Any]:
     return {
         **{name: {"min": e.min, "max": e.max, "default": e.native} for name, e in extents.items()},
         "tasks": list(get_args(Task)) if "vae_encoder" in manifest.modules else ["txt2img"],
-        "controlnets": int("control" in manifest.modules),
+        "controlnets": manifest.controlnets,
+        "ip_adapter": manifest.ip_adapter is not None,
         "loras": sorted(manifest.loras),
         "schedulers": list(get_args(SchedulerName)),
         "defaults": {name: getattr(defaults, name) for name in ("num_inference_steps", "guidance_scale")},

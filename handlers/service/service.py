@@ -22,8 +22,9 @@ from ait_diffusion.handlers.service.encoding import encode_image
 from ait_diffusion.handlers.service.readers import Readers
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
+from ait_diffusion.runtime.engine import WARM_UP_SCHEDULER, GeneratedImage
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
-from ait_diffusion.runtime.pipeline import WARM_UP_SCHEDULER, GeneratedImage, Pipeline
+from ait_diffusion.runtime.pipeline import Pipeline
 from ait_diffusion.runtime.sampling.preview import preview
 from ait_diffusion.runtime.sampling.request import Job
 
@@ -42,7 +43,7 @@ class _Request:
     step: int = 0
     preview_due: float = 0.0
     warnings: list[str] = field(default_factory=list)
-    results: dict[int, tuple[bytes, int, bool]] = field(default_factory=dict)
+    results: dict[int, tuple[bytes, int | None, bool]] = field(default_factory=dict)
 
 
 class Service:
@@ -112,7 +113,7 @@ class Service:
                 ticket.end(self.fault)
             elif self._admission.admit(ticket, options):
                 self._requests[ticket] = _Request(options, time.monotonic())
-                self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
+                self._record(metrics.IN_FLIGHT, self._pipe.executor.name, len(self._requests))
                 self._readers.submit(ticket, options)
         return ticket
 
@@ -175,7 +176,7 @@ class Service:
     def _step(self, batch: list[QueuedImage]) -> None:
         now = time.monotonic()
         self._pipe.step([entry.job for entry in batch])
-        self._events.append(self._pipe.device.record_event())
+        self._events.append(self._pipe.executor.record_event())
         with self._changed:
             self._steps[len(batch)] += 1
             requests = {e.ticket: self._requests[e.ticket] for e in batch if e.ticket in self._requests}
@@ -248,11 +249,11 @@ class Service:
         with self._changed:
             self._requests.pop(ticket, None)
             steps, self._steps = self._steps, Counter()
-            self._record(metrics.IN_FLIGHT, self._pipe.device.name, len(self._requests))
+            self._record(metrics.IN_FLIGHT, self._pipe.executor.name, len(self._requests))
             self._changed.notify()
         if not isinstance(outcome := ticket.outcome(), Result):
             metrics.record_error(self._record, outcome)
         for size, count in steps.items():
             self._record(metrics.STEPS, str(size), count)
         if self._gpu_uuid and (used := gpu_claim.memory_used(self._gpu_uuid)) is not None:
-            self._record(metrics.GPU_MEMORY, self._pipe.device.name, used)
+            self._record(metrics.GPU_MEMORY, self._pipe.executor.name, used)

@@ -6,6 +6,7 @@ from typing import Any
 from ait_diffusion.handlers.protocol import ServedOptions
 
 JSON_TEXT = "json"  # an option that is no scalar travels as a string of JSON
+JSON_SUFFIX = "_json"
 _TYPES = {"string": "STRING", "integer": "INT64", "number": "FP64", "boolean": "BOOL", JSON_TEXT: "STRING"}
 
 RESULTS = {"images": "STRING", "seeds": "INT64", "flagged": "BOOL", "warnings": "STRING"}
@@ -13,12 +14,21 @@ PROGRESS = {"step": "INT64", "steps": "INT64", "preview": "STRING"}
 
 
 def input_kinds(schema: type[ServedOptions] = ServedOptions) -> dict[str, str]:
-    """Each option's JSON Schema type, or JSON_TEXT."""
+    """Each option's JSON Schema type, or JSON_TEXT. One that can be a scalar or more has an input for each."""
     kinds = {}
     for name, field in schema.model_json_schema()["properties"].items():
-        types = {choice.get("type") for choice in field.get("anyOf", [field])} - {"null"}
-        kinds[name] = types.pop() if len(types) == 1 and types <= _TYPES.keys() else JSON_TEXT
+        types = {choice.get("type") for choice in _choices(field)} - {"null"}
+        scalars = types & _TYPES.keys()
+        kinds[name] = min(scalars) if len(scalars) == 1 else JSON_TEXT
+        if len(scalars) == 1 < len(types):
+            kinds[name + JSON_SUFFIX] = JSON_TEXT
     return kinds
+
+
+def _choices(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return (
+        [leaf for choice in schema["anyOf"] for leaf in _choices(choice)] if "anyOf" in schema else [schema]
+    )
 
 
 def signature() -> str:

@@ -99,7 +99,9 @@ class TritonPythonModel:
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"{name} cannot be read: {error}") from None
         try:
-            return ServedOptions.parse(values)
+            return ServedOptions.parse(
+                {k.removesuffix(model_config.JSON_SUFFIX): v for k, v in values.items()}
+            )
         except RequestError as error:
             raise RequestError(
                 error.what, fix=f"the inputs, each of shape [1], are {model_config.signature()}"

@@ -41,8 +41,9 @@ def leave_one_of_each(home):
         home / f"cache/autotune/{KEY}/{KEY}",
         home / f"cache/aitemplate/gemm_rcr-{KEY[:16]}.o",
         home / f"cache/configs/{KEY}/unet/config.json",
+        home / f"cache/pipelines/sd-{KEY[:12]}/unet/model.safetensors",
         cache.compiler_folder() / "torchinductor_me/precompiled_headers/a.h.gch",
-        home / "logs/demo/unet-library.log",
+        home / "logs/demo/controlnet_2-library.log",
         home / "bundles/.demo.ait-diffusion-stage-0123abcd/unet.safetensors",
     )
 

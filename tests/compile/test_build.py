@@ -39,7 +39,6 @@ def header(tmp_path, monkeypatch):
     """A path that g++ reads in place of a standard header that every module includes."""
     (tmp_path / "include").mkdir()
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path / "include"))
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     return tmp_path / "include/cstdint"
 
@@ -102,6 +101,9 @@ def test_a_stopped_build_leaves_no_compiler_and_the_previous_bundle(new_clip, pr
 
     try:
         children = wait_for(compiling)
+        spare = {"AIT_DIFFUSION_HOME": str(header.parents[1] / "home")}  # In case it is not refused.
+        assert "a build is running" in cli("cache", "--clear", env=spare).stderr
+        assert list(header.parents[1].glob("ait-diffusion-compilers-*/inductor"))
         build.send_signal(number)
         _, message = build.communicate(timeout=300)
     finally:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from ait_diffusion.bench.seeded_lora import write_seeded_lora
 from ait_diffusion.handlers.packaging import with_loras
+from ait_diffusion.handlers.protocol import HttpRequest
 from tests.support.editing import edit_json
 from tests.support.servers import QUICK, assert_same, descendants, metric, pixels, post, serving, until
 
@@ -180,6 +181,29 @@ def test_each_model_offers_only_its_own_options(page):
     page.fill(ink=1, model="plain")
     assert full - offered() == {"LoRA ink", "Start from a picture"} and "Control picture" not in full
     assert "seed 1" in page.generate(**QUICK) and not page["reuse-picture"].is_displayed()
+
+
+def test_each_controlnet_and_the_ip_adapter_get_their_picture(page, tmp_path):
+    """The model is said to have them, and the request is read in place of being sent."""
+    page.browser.execute_script("""
+        const original = fetch;
+        window.fetch = async (path, options) => {
+            if (path !== "models") return new Response(null, { status: (window.sent = options.body) && 400 });
+            const { models } = await (await original(path, options)).json();
+            return Response.json({ models: [{ ...models[0], controlnets: 2, ip_adapter: true }] });
+        };
+        location.hash = "again";
+    """)
+    until(page["ip_adapter_image"].is_displayed)
+    Image.new("L", (8, 8)).save(path := tmp_path / "edges.png")
+    _, _, picture, scale = page["controlnets"].find_elements("tag name", "input")
+    assert picture.accessible_name == "Control picture 2" and not scale.is_displayed()
+    picture.send_keys(str(path))
+    scale.send_keys(".5")
+    page.generate(prompt="a", ip_adapter_image=path, ip_adapter_scale=0.6)
+    sent = HttpRequest.parse(page.browser.execute_script("return JSON.parse(sent)"))
+    assert sent.control_image == [None, path.read_bytes()] and sent.controlnet_conditioning_scale == [1, 1.5]
+    assert (sent.ip_adapter_image, sent.ip_adapter_scale) == (path.read_bytes(), 0.6)
 
 
 def test_a_missing_or_wrong_key_is_asked_for(page, server):

@@ -114,6 +114,8 @@ def test_triton_inputs_follow_the_schema():
         either: int | str = 0
 
     kinds = model_config.input_kinds(Extended)
-    assert list(kinds) == list(Extended.model_fields)
+    assert [name for name in kinds if not name.endswith("_json")] == list(Extended.model_fields)
+    for name, kind in {"control_image": "string", "controlnet_conditioning_scale": "number"}.items():
+        assert (kinds[name], kinds[f"{name}_json"]) == (kind, "json")
     names = ["prompt", "seed", "guidance_scale", "scheduler", "weights", "either"]
     assert [kinds[name] for name in names] == ["string", "integer", "number", "string", "json", "json"]

@@ -15,7 +15,8 @@ export function offerOptions(model) {
   $("loras").replaceChildren(...model.loras.map(loraField));
   $("loras").disabled = !model.loras.length;
   for (const task of ["img2img", "inpaint"]) $(task).disabled = !model.tasks.includes(task);
-  $("controlnet").disabled = !model.controlnets;
+  $("controlnets").replaceChildren(...Array.from({ length: model.controlnets }, controlnetFields));
+  $("ip-adapter").disabled = !model.ip_adapter;
   showFiles();
 }
 
@@ -27,6 +28,12 @@ function loraField(name) {
   return label;
 }
 
+function controlnetFields(_, index) {
+  const group = $("controlnet").content.cloneNode(true);
+  if (index) group.querySelector("span").append(` ${index + 1}`);
+  return group;
+}
+
 function showFiles() {
   for (const box of document.querySelectorAll(".file")) {
     const [file] = box.querySelector("input").files;
@@ -35,8 +42,9 @@ function showFiles() {
     if (file) thumbnail.src = URL.createObjectURL(file);
     box.querySelector("button").hidden = !file;
   }
-  $("with-image").disabled = !fields.image.value;
-  $("with-control").disabled = !fields.control_image.value;
+  for (const group of document.querySelectorAll(".with-file")) {
+    group.disabled = !group.previousElementSibling.querySelector("input").value;
+  }
 }
 
 export function startFrom(file) {
@@ -66,15 +74,21 @@ export async function chosenOptions() {
   for (const field of $("loras").elements) {
     if (field.value) options.loras = { ...options.loras, [field.dataset.lora]: field.valueAsNumber };
   }
+  const [pictures, scales] = ["file", "number"].map((type) => [...$("controlnets").querySelectorAll(`[type=${type}]`)]);
+  if (pictures.some((field) => field.value)) {
+    const images = await Promise.all(pictures.map((field) => (field.value ? valueOf(field) : null)));
+    const lone = (values) => (values.length > 1 ? values : values[0]); // An older archive takes no lists.
+    options.control_image = lone(images);
+    options.controlnet_conditioning_scale = lone(scales.map((field) => field.valueAsNumber || 0));
+  }
   return options;
 }
 
-for (const box of document.querySelectorAll(".file")) {
-  const input = box.querySelector("input");
-  input.onchange = showFiles;
-  box.querySelector("button").onclick = () => {
-    input.value = "";
-    showFiles();
-    input.focus();
-  };
-}
+$("options").onchange = ({ target }) => target.type === "file" && showFiles();
+$("options").onclick = ({ target }) => {
+  const input = target.closest(".file button")?.parentElement.querySelector("input");
+  if (!input) return;
+  input.value = "";
+  showFiles();
+  input.focus();
+};
