@@ -27,13 +27,15 @@ class _Reply(NamedTuple):
 def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with each PIL image as a server takes it."""
 
-    def encode(image: Image.Image) -> str:
-        image.save(file := io.BytesIO(), "PNG")
+    def encode(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(encode, value))
+        if not isinstance(value, Image.Image):
+            return value
+        value.save(file := io.BytesIO(), "PNG")
         return base64.b64encode(file.getvalue()).decode()
 
-    return {
-        name: encode(value) if isinstance(value, Image.Image) else value for name, value in options.items()
-    }
+    return {name: encode(value) for name, value in options.items()}
 
 
 def raise_failures(report: Mapping[str, Any]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -63,9 +62,6 @@ def compare_with_server(
         stack.callback(runner.pipe.close)
         for case in cases:
             yield _measure(runner, server, case, rounds, requests, concurrency)
-
-
-compare_with_torchserve = partial(compare_with_server, "torchserve")
 
 
 def _measure(

@@ -114,8 +114,8 @@ def _require(package: str, use: str, fix: str) -> None:
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the first case's bars."
 )
 @click.option(
-    "--server", metavar="URL|torchserve",
-    help="Load a server's /predictions/NAME, or time the bundle in TorchServe beside the API, instead.",
+    "--server", metavar="URL|torchserve|http",
+    help="Load a server's /predictions/NAME, or time the bundle in that server beside the API, instead.",
 )  # fmt: skip
 @click.option(
     "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="With --server."
@@ -152,7 +152,7 @@ def command(
         if seeded:
             raise click.UsageError("--count takes --model or --bundle, not --seeded")
         return _count_ops(model, names[0] if names else None, as_json)
-    if server and server != "torchserve":
+    if server and server not in ("torchserve", "http"):
         if names or model or seeded or device:
             raise click.UsageError("--server URL takes no --bundle, --model, --seeded or --device")
         return _load_server(server, sizeless, requests, concurrency, key, as_json)
@@ -181,9 +181,9 @@ def command(
 
     machine = describe_machine(where) | ({"openvino": version("openvino")} if "openvino" in peers else {})
     if server:
-        from ait_diffusion.bench.server import compare_with_torchserve
+        from ait_diffusion.bench.server import compare_with_server
 
-        served = compare_with_torchserve(bundles[0], parsed, where, rounds, requests, concurrency)
+        served = compare_with_server(server, bundles[0], parsed, where, rounds, requests, concurrency)
         _show(served, machine, bench_tables.print_server, as_json)
     elif profile:
         from ait_diffusion.bench.profile import profile_bundle

@@ -14,7 +14,7 @@ PROGRESS = {"step": "INT64", "steps": "INT64", "preview": "STRING"}
 
 
 def input_kinds(schema: type[ServedOptions] = ServedOptions) -> dict[str, str]:
-    """Each option's JSON Schema type, or JSON_TEXT. One that can be a scalar or more has an input for each."""
+    """Each option's JSON Schema type, or JSON_TEXT. One that is a scalar or more has an input for each."""
     kinds = {}
     for name, field in schema.model_json_schema()["properties"].items():
         types = {choice.get("type") for choice in _choices(field)} - {"null"}
