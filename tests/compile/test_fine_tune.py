@@ -86,11 +86,13 @@ def test_a_flagged_image_is_black_and_reported(built, output_type):
 def test_closing_from_another_thread_never_lets_an_image_past_the_checker(built, monkeypatch):
     pipe = Pipeline.load(built[0])
 
-    def close_meanwhile(*_):  # `finish` calls this between the decode and the checker.
+    def close_meanwhile(*args, download=pipe._download):  # Between the decode and the checker.
+        decoded = download(*args)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(pipe.close).result()
+        return decoded
 
-    monkeypatch.setattr("ait_diffusion.runtime.pipeline.describe", close_meanwhile)
+    monkeypatch.setattr(pipe, "_download", close_meanwhile)
     with pytest.raises(DeviceError, match="closed"):
         pipe("a cat", **SMALL)
 

@@ -13,6 +13,7 @@ from ait_diffusion import compile_pipeline
 from ait_diffusion.compile import build, cache
 from ait_diffusion.compile.backends.base import Compiled
 from ait_diffusion.compile.backends.inductor import backend as inductor
+from ait_diffusion.compile.models.component import Component
 from ait_diffusion.compile.orchestration import steps, worker
 from ait_diffusion.compile.orchestration.progress import Progress
 from ait_diffusion.compile.settings import Settings
@@ -51,17 +52,29 @@ class InThisThread(Executor):
         return future
 
 
+def pickled(program):
+    return pickle.dumps((program.nodes(), program))  # In order, so with no deep recursion.
+
+
 def write_program(task, library):
-    library.write_bytes(
-        pickle.dumps((task.program.nodes(), task.program))
-    )  # In order, so with no deep recursion.
+    library.write_bytes(pickled(task.program))
     return Compiled()
+
+
+def lifted_once(component, lifted=Component.lifted, done={}):  # noqa: B006
+    """Exporting is most of such a build, and many tests build the same networks."""
+    settings = {key: value for key, value in component.config.items() if not key.startswith("_")}
+    key = type(component), repr((settings, component.inputs(), component._has_odd_sizes()))
+    if key not in done:
+        done[key] = pickled(lifted(component))
+    return pickle.loads(done[key])[1]
 
 
 def use_eager(patch):
     patch.setitem(modules.LOADERS, "inductor", EagerModule)
     patch.setattr(inductor, "legalize", lambda program, _: program)  # The graph that a GPU gets.
     patch.setattr(inductor, "compile_module", write_program)
+    patch.setattr(Component, "lifted", lifted_once)
     patch.setattr(worker, "Worker", InProcess)
     patch.setattr(steps, "ThreadPoolExecutor", lambda _: InThisThread())
     patch.setattr(build.preflight, "run_checks", lambda *_, **__: [])

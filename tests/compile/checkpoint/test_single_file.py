@@ -94,6 +94,8 @@ def test_pickled_files_with_a_vae_controlnet_lora_and_inversion_build_and_verify
         "vae",
         "clip",
         "control",
+        "controlnet",
+        "unet_control",
         "picture",
     }
 

@@ -105,7 +105,7 @@ def test_an_image_that_is_right_only_without_pdl_gives_a_bundle_that_runs_withou
     manifest = build_demo(tmp_path / "bundle")
     assert not manifest.pdl and manifest.tuned and users_of_our_kernels(manifest) == set(manifest.modules)
     assert "without PDL, because the picture does not match" in capsys.readouterr().err
-    assert not eager.load_eager(tmp_path / "bundle").device._pdl
+    assert not eager.load_eager(tmp_path / "bundle").executor._pdl
 
 
 def test_an_image_that_our_kernels_get_wrong_is_built_again_without_them(
