@@ -30,6 +30,8 @@ def _problems(pipe: Any, networks: dict[str, nn.Module]) -> Iterator[str]:
     if getattr(pipe.vae, "use_tiling", False):
         yield "its VAE decodes in tiles, which changes the picture"
     for part, network in networks.items():
+        if not isinstance(network, nn.Module):
+            yield f"its {part} is a {type(network).__name__}, where only a network or None can be built"
         for tensor in network.parameters():
             if tensor.is_meta or not tensor.is_floating_point():
                 yield f"its {part} is {'offloaded layer by layer' if tensor.is_meta else 'quantized'}"

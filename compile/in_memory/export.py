@@ -82,9 +82,14 @@ def _without_scheduler(index: bytes) -> bytes:
     return json.dumps(json.loads(index) | {"scheduler": None}).encode()
 
 
+def _diffusers_class(value: object) -> str:
+    """A program's own class cannot go into a bundle, so this is the one that it extends."""
+    return next(kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("diffusers."))
+
+
 def _write_settings(pipe: Any, networks: Mapping[str, Any], folder: Path) -> None:
     """Every file but the weights."""
-    index: dict[str, Any] = {"_class_name": type(pipe).__name__}
+    index: dict[str, Any] = {"_class_name": _diffusers_class(pipe)}
     if "force_zeros_for_empty_prompt" in pipe.config:
         index["force_zeros_for_empty_prompt"] = pipe.config.force_zeros_for_empty_prompt
     for part, network in networks.items():
@@ -101,9 +106,7 @@ def _write_settings(pipe: Any, networks: Mapping[str, Any], folder: Path) -> Non
         if (value := getattr(pipe, part, None)) is not None:
             index[part] = ["transformers", type(value).__name__]
             value.save_pretrained(folder / part)
-    # A program's own class cannot go into a bundle, whose default is then the class that it extends.
-    kind = next(x for x in type(pipe.scheduler).__mro__ if x.__module__.startswith("diffusers."))
-    index["scheduler"] = ["diffusers", kind.__name__]
+    index["scheduler"] = ["diffusers", _diffusers_class(pipe.scheduler)]
     (folder / SCHEDULER_FILE).parent.mkdir()
     (folder / SCHEDULER_FILE).write_text(stated_config(pipe.scheduler))
     (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True))

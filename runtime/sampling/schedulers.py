@@ -75,14 +75,15 @@ class AssignedScheduler:
 
     @classmethod
     def of(cls, scheduler: Any, overrides: Settings = ()) -> "AssignedScheduler":
-        """Its noise levels count too, since programs rescale them in place."""
+        """Its noise levels count too, since programs rescale them in place, and a subclass's own settings."""
         twin = copy.copy(scheduler)
         tensors = {name: x for name, x in vars(twin).items() if isinstance(x, torch.Tensor)}
         vars(twin).update({name: x.to("cpu", copy=True) for name, x in tensors.items()})
         levels = [
             vars(twin)[name].numpy().tobytes() for name in ("betas", "alphas_cumprod") if name in tensors
         ]
-        return cls((type(twin), twin.to_json_string(), *levels), twin, overrides)
+        scalars = [pair for pair in vars(twin).items() if isinstance(pair[1], int | float | str)]
+        return cls((type(twin), twin.to_json_string(), *levels, *scalars), twin, overrides)
 
     @property
     def name(self) -> str:

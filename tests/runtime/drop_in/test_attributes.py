@@ -89,13 +89,16 @@ def test_a_loaded_lora_can_be_tagged_and_mistakes_are_named(sd, tmp_path, monkey
 
 def test_an_assigned_scheduler_is_used_with_what_the_program_does_to_it(sd):
     class Halved(diffusers.EulerDiscreteScheduler):
+        divisor = 2
+
         def scale_model_input(self, sample, timestep):
-            return super().scale_model_input(sample, timestep) / 2
+            return super().scale_model_input(sample, timestep) / self.divisor
 
     pair = sd.pair()
     images = [assert_same(pair)]
     for change in (
         lambda pipe: setattr(pipe, "scheduler", Halved.from_config(pipe.scheduler.config)),
+        lambda pipe: setattr(pipe.scheduler, "divisor", 0.3),
         lambda pipe: pipe.scheduler.register_to_config(prediction_type="v_prediction"),
         lambda pipe: pipe.scheduler.alphas_cumprod.pow_(0.5),
     ):

@@ -98,6 +98,7 @@ class Custom(AttnProcessor):
             lambda pipe: setattr(pipe, "__class__", diffusers.StableDiffusionPanoramaPipeline),
             "loop of its own",
         ),
+        (lambda pipe: setattr(pipe, "safety_checker", lambda images, **_: (images, None)), "is a function"),
         (circular, "circular padding"),
     ],
 )
