@@ -112,8 +112,8 @@ def test_a_bundle_gives_the_same_images_and_verifies(stored):
         assert distance(txt2img, pipe(**REQUEST | {"loras": {}}).images[0]) > 1
         control = pipe(**REQUEST, control_image=stored / "photo.png").images[0]
         early = pipe(**REQUEST, control_image=stored / "photo.png", control_guidance_end=0.3).images[0]
+        assert distance(early, pipe(**REQUEST, width=96, height=64).images[0]) > CLOSE
     assert distance(control, Image.open(stored / "control.png")) < CLOSE < distance(control, early)
-    assert distance(early, txt2img) > CLOSE
     assert distance(txt2img, Image.open(stored / "txt2img.png")) < CLOSE
     assert distance(inpaint, Image.open(stored / "inpaint.png")) < CLOSE
     assert len(json.loads(cli("verify", "--bundle", stored / "bundle", "--json").stdout)["picture"]) == 3
