@@ -1,5 +1,7 @@
 """The request service: one device, one thread that steps it, and requests that come and go between steps."""
 
+import ctypes
+import itertools
 import logging
 import os
 import threading
@@ -29,6 +31,7 @@ from ait_diffusion.runtime.sampling.request import Job
 
 STEPS_AHEAD = 2  # queued on the GPU: enough to hide the host, few enough that a new request joins soon
 ENCODERS = 4
+TRIM_IMAGES = 50  # after each so many, free memory goes back, because mixed sizes fragment the heap
 PREVIEW_SECONDS, PREVIEW_SHARE = 0.1, 0.1  # the least time between two, and the most of the device's time
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class Service:
         self._steps: Counter[int] = Counter()  # by batch size, since they were last recorded
         self._closed = False
         self._batcher = BatchScheduler(self.manifest.max_batch)
+        self._decoded = itertools.count(1)
         self._events: deque[Event] = deque()
         self._readers = Readers(self._read, lambda: self._use_threads(1))
         self._encoders = ThreadPoolExecutor(ENCODERS, "ait-encode")
@@ -208,6 +212,8 @@ class Service:
         self._batcher.entries.remove(entry)
         times = {"denoise": start - (entry.started or start), "decode": time.monotonic() - start}
         self._encoders.submit(self._encode, entry.ticket, entry.index, result, entry.job.warnings, times)
+        if next(self._decoded) % TRIM_IMAGES == 0:
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _encode(
         self, ticket: Ticket, index: int, result: GeneratedImage, warnings: list[str], times: dict[str, float]
