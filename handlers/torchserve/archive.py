@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ait_diffusion.handlers.packaging import Files, check_name, payload, requirements, write_folder
-from ait_diffusion.handlers.protocol import MAX_BODY_BYTES
+from ait_diffusion.handlers.service.admission import MAX_REQUESTS
 from ait_diffusion.handlers.torchserve import entry
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.bundle.manifest import Manifest
@@ -23,6 +23,9 @@ REPACKAGE = "ait-diffusion package --bundle DIR --output FILE.mar"
 HEADER = "# Written by ait-diffusion package.\n"
 SERVER_REQUIREMENTS = ["torchserve==0.12.0", "pyyaml>=6"]  # TorchServe needs PyYAML without saying so
 
+# The front end sends a worker all that is queued as one message, and hangs if that does not fit in its heap.
+QUEUE_SIZE, MAX_REQUEST_BYTES = 32, 6 * 2**20
+
 # The front end logs several lines for each call of the handler, which is called many times a second.
 LOGGING = """\
 appender.out.type=Console
@@ -35,13 +38,17 @@ logger.worker.name=MODEL_LOG
 logger.worker.level=info
 logger.server.name=org.pytorch.serve.ModelServer
 logger.server.level=info
+# Its errors quote the body of a form.
+logger.requests.name=org.pytorch.serve.http.HttpRequestHandler
+logger.requests.level=off
 """
 
 
 def model_files(bundle: Bundle, name: str) -> dict[str, Path | str]:
     config: dict[str, object] = {
         "continuousBatching": True,
-        "batchSize": 64,  # open requests per worker; the service decides what shares a UNet call
+        # Open requests per worker: more than the service admits, so that it gets to refuse by their work.
+        "batchSize": MAX_REQUESTS + QUEUE_SIZE,
         "maxBatchDelay": 1,  # 0 would mean the default, 100 ms
         "startupTimeout": 900,
         "responseTimeout": 3600,
@@ -71,12 +78,13 @@ def server_files(stem: str, model: str, ports: tuple[int, int, int]) -> dict[str
         "load_models": model,
         "allowed_urls": "none",
         "token_expiration_min": 365 * 24 * 60,
-        "max_request_size": MAX_BODY_BYTES,
+        "job_queue_size": QUEUE_SIZE,
+        "max_request_size": MAX_REQUEST_BYTES,
         "max_response_size": 2**30,  # a larger reply would kill the worker
         "metrics_mode": "prometheus",
         "model_metrics_auto_detect": "true",
         "disable_system_metrics": "true",  # they need nvgpu; the worker reports GPU memory itself
-        "vmargs": f"-Dlog4j.configurationFile={stem}.log4j2.properties",
+        "vmargs": f"-XX:+ExitOnOutOfMemoryError -Dlog4j.configurationFile={stem}.log4j2.properties",
     }
     return {
         f"{stem}.properties": HEADER + "".join(f"{key}={value}\n" for key, value in settings.items()),

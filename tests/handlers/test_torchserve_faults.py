@@ -43,8 +43,24 @@ def server(bundle, tmp_path_factory):
     archive.write_archive({**files, name: files[name].read_text() + FAULTS}, folder / "sd.mar")
     server = TorchServe(folder / "sd.mar", port=0, auth=False)
     server.log, server.headers = folder / "log", {}
-    with server:
-        yield server
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAVA_TOOL_OPTIONS", "-XX:MaxRAM=4g")
+        with server:
+            yield server
+
+
+def test_a_form_stays_out_of_the_log(server):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert post(server, content="prompt=a 100% cotton shirt", headers=form).is_error
+    assert post(server, QUICK).is_success and "cotton" not in server.log.read_text()
+
+
+def test_a_flood_of_the_largest_uploads_gets_answers_or_503s(server):
+    body = json.dumps(QUICK).encode().ljust(archive.MAX_REQUEST_BYTES)
+    assert post(server, content=body + b" ").status_code == 413
+    with ThreadPoolExecutor(48) as pool:
+        statuses = set(pool.map(lambda _: post(server, content=body).status_code, range(48)))
+    assert 200 in statuses and statuses <= {200, 503}
 
 
 def test_a_late_failure_keeps_its_status(server):
