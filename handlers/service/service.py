@@ -1,6 +1,5 @@
 """The request service: one device, one thread that steps it, and requests that come and go between steps."""
 
-import ctypes
 import itertools
 import logging
 import os
@@ -24,6 +23,7 @@ from ait_diffusion.handlers.service.encoding import encode_image
 from ait_diffusion.handlers.service.readers import Readers
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.device.device import Event
+from ait_diffusion.runtime.device.host_memory import return_free_memory
 from ait_diffusion.runtime.engine import WARM_UP_SCHEDULER, GeneratedImage
 from ait_diffusion.runtime.errors import DeviceError, DeviceMemoryError, ModuleError, RequestError
 from ait_diffusion.runtime.pipeline import Pipeline
@@ -214,7 +214,7 @@ class Service:
         times = {"denoise": start - (entry.started or start), "decode": time.monotonic() - start}
         self._encoders.submit(self._encode, entry.ticket, entry.index, result, entry.job.warnings, times)
         if next(self._decoded) % TRIM_IMAGES == 0:
-            ctypes.CDLL(None).malloc_trim(0)
+            return_free_memory()
 
     def _encode(
         self, ticket: Ticket, index: int, result: GeneratedImage, warnings: list[str], times: dict[str, float]

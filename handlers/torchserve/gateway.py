@@ -20,7 +20,7 @@ from ait_diffusion.handlers.http.prometheus import Prometheus
 from ait_diffusion.handlers.protocol import BusyError, Result, ServedOptions, Ticket, TooLargeError
 from ait_diffusion.handlers.service.admission import Admission
 from ait_diffusion.handlers.service.model import describe_model
-from ait_diffusion.handlers.settings import Settings
+from ait_diffusion.handlers.settings import HEARTBEAT, Settings
 from ait_diffusion.handlers.torchserve.launch import TorchServe
 from ait_diffusion.runtime.bundle.bundle import Bundle
 from ait_diffusion.runtime.errors import DeviceError
@@ -82,6 +82,8 @@ class _RemoteModel:
         # Only what the client sent, because an archive has the options of the release that made it.
         fields = {name: getattr(options, name) for name in options.model_fields_set - {"response_format"}}
         body, headers = protocol.json_line(fields | {"stream": True}), {"Content-Type": protocol.JSON}
+        if not fields.get("stream"):
+            headers[HEARTBEAT] = "true"
         try:
             protocol.check_size(len(body))
             with self._client.stream("POST", self._server.url, content=body, headers=headers) as response:

@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ from ts.metrics.metric_type_enum import MetricTypes
 from ait_diffusion.handlers import metrics, protocol
 from ait_diffusion.handlers.protocol import HttpRequest, Reply, Ticket
 from ait_diffusion.handlers.service.service import Service
-from ait_diffusion.handlers.settings import API_KEY
+from ait_diffusion.handlers.settings import API_KEY, HEARTBEAT
 from ait_diffusion.handlers.torchserve import frontend
 
 # New requests come only with a call, so a call lasts at most a few times what the last one cost.
 POLL_SECONDS = (0.01, 0.2)
 POLL_COST_RATIO = 5
 IDLE_SECONDS, ABANDONED_SECONDS = 1.0, 5.0
+HEARTBEAT_SECONDS = 1.0
 MORE = "ts_stream_next"
 
 
@@ -33,6 +34,8 @@ MORE = "ts_stream_next"
 class _Open:
     request: HttpRequest
     ticket: Ticket
+    pause: float  # seconds before each line of progress
+    last_line: float = field(default_factory=time.monotonic)
     streaming: bool = False  # the status line has been sent
 
 
@@ -108,7 +111,9 @@ class Handler:
             return protocol.failure(error)
         ticket = self._service.submit(request)
         ticket.when_ended(lambda _: self._ended.set())
-        self._open[self._context.request_ids[index]] = _Open(request, ticket)
+        self._open[self._context.request_ids[index]] = _Open(
+            request, ticket, HEARTBEAT_SECONDS if HEARTBEAT in headers else 0
+        )
         return None
 
     def _wait(self, seconds: float) -> None:
@@ -127,8 +132,11 @@ class Handler:
             del self._open[key]
             reply = protocol.reply(entry.request, entry.ticket.outcome())
             return Reply(200, protocol.JSON_LINES, reply.body, {MORE: "false"}) if entry.streaming else reply
-        if entry.request.stream and entry.ticket.progress[1]:  # accepted, so a refusal kept its status
-            entry.streaming = True
+        is_due = time.monotonic() >= entry.last_line + entry.pause
+        if (
+            entry.request.stream and is_due and entry.ticket.progress[1]
+        ):  # accepted: a refusal keeps its status
+            entry.streaming, entry.last_line = True, time.monotonic()
             return Reply(200, protocol.JSON_LINES, protocol.progress_line(entry.ticket), {MORE: "true"})
         return None
 

@@ -28,6 +28,10 @@ def keeping_freed_memory() -> Iterator[None]:
         _add_user(-1)
 
 
+def return_free_memory() -> None:
+    _libc.malloc_trim(0)
+
+
 def _add_user(change: int) -> None:
     global _users
     with _lock:
@@ -35,4 +39,4 @@ def _add_user(change: int) -> None:
         for parameter, value in (_KEEP if _users else _USUAL).items():
             _libc.mallopt(parameter, value)
         if not _users:
-            _libc.malloc_trim(0)
+            return_free_memory()
