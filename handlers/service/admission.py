@@ -72,18 +72,20 @@ class Admission:
     def _refusal(self, load: _Load) -> BusyError | None:
         if self._closed:
             return BusyError("the server is shutting down", fix="retry later")
-        if len(self._held) >= MAX_REQUESTS * self.workers:
-            return BusyError(f"the server already holds {len(self._held)} requests", fix="retry later")
+        # A client hears that its ticket has ended just before `_release` does, and may be back already.
+        others = {ticket: held for ticket, held in self._held.items() if not ticket.done()}
+        if len(others) >= MAX_REQUESTS * self.workers:
+            return BusyError(f"the server already holds {len(others)} requests", fix="retry later")
         remaining = (
             held.steps * (1 - ticket.progress[0] / max(ticket.progress[1], 1))
-            for ticket, held in self._held.items()
+            for ticket, held in others.items()
         )
         if not fits(load.steps, remaining, MAX_STEPS_AHEAD * self.workers):
             return BusyError(
                 "too much work is waiting for a request of this size",
                 fix="retry later, or ask for fewer images or steps",
             )
-        if not fits(load.upload_bytes, (held.upload_bytes for held in self._held.values()), MAX_UPLOAD_BYTES):
+        if not fits(load.upload_bytes, (held.upload_bytes for held in others.values()), MAX_UPLOAD_BYTES):
             return too_many_uploads()
         return None
 

@@ -18,8 +18,8 @@ def input_kinds(schema: type[ServedOptions] = ServedOptions) -> dict[str, str]:
     kinds = {}
     for name, field in schema.model_json_schema()["properties"].items():
         types = {choice.get("type") for choice in _choices(field)} - {"null"}
-        scalars = types & _TYPES.keys()
-        kinds[name] = min(scalars) if len(scalars) == 1 else JSON_TEXT
+        scalars = [kind for kind in _TYPES if kind in types]
+        kinds[name] = scalars[0] if len(scalars) == 1 else JSON_TEXT
         if len(scalars) == 1 < len(types):
             kinds[name + JSON_SUFFIX] = JSON_TEXT
     return kinds

@@ -199,7 +199,8 @@ def test_each_controlnet_and_the_ip_adapter_get_their_picture(page, tmp_path):
     _, _, picture, scale = page["controlnets"].find_elements("tag name", "input")
     assert picture.accessible_name == "Control picture 2" and not scale.is_displayed()
     picture.send_keys(str(path))
-    scale.send_keys(".5")
+    scale.clear()
+    scale.send_keys("1.5")
     page.generate(prompt="a", ip_adapter_image=path, ip_adapter_scale=0.6)
     sent = HttpRequest.parse(page.browser.execute_script("return JSON.parse(sent)"))
     assert sent.control_image == [None, path.read_bytes()] and sent.controlnet_conditioning_scale == [1, 1.5]
