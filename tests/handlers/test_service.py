@@ -217,6 +217,16 @@ def test_a_supervisor_holds_a_bounded_queue_while_it_has_no_worker_and_answers_a
     assert all(isinstance(t.exception(0), BusyError) for t in [*tickets[24:], supervisor.submit(options)])
 
 
+def test_previews_approach_the_result(local):
+    (job,) = local.start(ServedOptions.parse({**QUICK, "num_inference_steps": 8, "scheduler": "euler"}))
+    previews = []
+    while not job.done:
+        local.step([job])
+        previews.append(pixels(preview(local, job)))
+    errors = [abs(each - pixels(local.finish(job).image)).mean() for each in previews]
+    assert errors[0] > errors[5] > errors[-1] == 0
+
+
 @pytest.mark.parametrize(
     ("size", "shown"), [((256, 192), (128, 96)), ((256, 72), (224, 64)), ((64, 72), (64, 72))]
 )
