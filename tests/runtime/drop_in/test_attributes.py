@@ -63,6 +63,7 @@ def test_lora_methods_in_the_orders_that_programs_use(sd, tmp_path):
                 assert_same((theirs, ours), num_inference_steps=2, cross_attention_kwargs={"scale": 0.3}),
                 image,
             )
+            theirs._lora_scale = 1.0  # diffusers would apply the last call's to the next LoRA's text encoder.
 
 
 def test_a_loaded_lora_can_be_tagged_and_mistakes_are_named(sd, tmp_path, monkeypatch):
